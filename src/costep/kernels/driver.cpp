@@ -1,0 +1,92 @@
+#include "costep/kernels/driver.h"
+
+#include <ATen/Parallel.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+#include "costep/kernels/simd/targets.h"
+
+namespace costep::kernels {
+namespace {
+
+/// The fewest elements that are worth waking a thread for.
+constexpr std::int64_t kGrain = 32768;
+
+/// Consecutive pieces of spans that hold about kGrain elements together.
+struct Tasks {
+  std::vector<Span> pieces;
+  std::vector<std::size_t> starts{0};  // of each task in `pieces`, then the end
+
+  Tasks(Format format, std::span<const Span> spans) {
+    std::int64_t filled = 0;
+    for (const Span& span : spans) {
+      for (std::int64_t at = 0; at < span.size; at += kGrain) {
+        pieces.push_back(
+            span.slice(format, at, std::min(span.size, at + kGrain)));
+        filled += pieces.back().size;
+        if (filled >= kGrain) {
+          starts.push_back(pieces.size());
+          filled = 0;
+        }
+      }
+    }
+    if (filled > 0) {
+      starts.push_back(pieces.size());
+    }
+  }
+
+  /// Calls `work(begin, end)` on ranges of pieces, in ATen's pool.
+  ///
+  /// at::parallel_for is inline and would run serially unless this library were
+  /// built with LibTorch's own OpenMP runtime. The C entry point is not.
+  void run(c10::function_ref<void(std::size_t, std::size_t)> work) const {
+    auto body = [&](std::int64_t begin, std::int64_t end) {
+      work(starts[begin], starts[end]);
+    };
+    const auto call = [](std::int64_t begin, std::int64_t end, void* context) {
+      (*static_cast<decltype(body)*>(context))(begin, end);
+    };
+    if (torch_parallel_for(0, std::ssize(starts) - 1, 1, call, &body) !=
+        AOTI_TORCH_SUCCESS) {
+      throw std::runtime_error("ATen's thread pool failed to run a kernel");
+    }
+  }
+};
+
+}  // namespace
+
+void share_out(Format format, std::span<const Span> spans,
+               c10::function_ref<void(std::span<const Span>)> work) {
+  if (at::get_num_threads() == 1) {
+    work(spans);
+    return;
+  }
+  const Tasks tasks(format, spans);
+  tasks.run([&](std::size_t begin, std::size_t end) {
+    work(std::span(tasks.pieces).subspan(begin, end - begin));
+  });
+}
+
+double squared_norm(Isa isa, Format format, double scale,
+                    std::span<const Span> spans) {
+  const Tasks tasks(format, spans);
+  std::vector<double> sums(tasks.pieces.size());
+  tasks.run([&](std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i) {
+      const Span& piece = tasks.pieces[i];
+      sums[i] = with_types(format, [&]<class P, class S>(P, S) {
+        return with_target(isa, [&](auto target) {
+          return squared_norm(target, static_cast<const P*>(piece.grad),
+                              piece.grad_copies, static_cast<Compute<P>>(scale),
+                              piece.size);
+        });
+      });
+    }
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace costep::kernels

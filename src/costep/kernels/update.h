@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+#include <tuple>
+
+#include "costep/kernels/simd/targets.h"
+
+namespace costep::kernels {
+
+/// Applies `rule` to spans of one format on the calling thread, with each
+/// gradient multiplied by `scale`.
+template <class Rule>
+void update(const Rule& rule, Isa isa, Format format, double scale,
+            std::span<const Span> spans) {
+  constexpr std::size_t kSlots = std::tuple_size_v<decltype(rule.slots())>;
+  static_assert(kSlots <= kMaxSlots, "the rule has more than kMaxSlots slots");
+  with_types(format, [&]<class P, class S>(P, S) {
+    using T = Compute<P>;
+    for (std::size_t next = 0; next < spans.size();) {
+      // Neighbours are nearly always at the same step, and share the constants.
+      const Progress now = spans[next].progress;
+      const typename Rule::template Update<T> constants(rule, now);
+      with_target(isa, [&](auto target) {
+        do {
+          update_span<P, S, kSlots>(target, constants, spans[next],
+                                    static_cast<T>(scale));
+        } while (++next < spans.size() && spans[next].progress == now);
+      });
+    }
+  });
+}
+
+}  // namespace costep::kernels
