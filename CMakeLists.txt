@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.25)
+project(costep VERSION 0.1.0 LANGUAGES CXX)
+
+option(COSTEP_PYTHON "Build the Python package" OFF)
+option(COSTEP_DEVELOP "Build tests, examples and benchmarks, with warnings" OFF)
+set(COSTEP_SANITIZE "" CACHE STRING "The value of -fsanitize=")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+
+if(COSTEP_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+find_package(LibTorch 2.11 REQUIRED)
+find_package(Threads REQUIRED)
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" COSTEP_TORCH_MINOR "${LibTorch_VERSION}")
+
+if(COSTEP_DEVELOP)
+  # Option structs are meant to be initialised in part.
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+endif()
+if(COSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${COSTEP_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${COSTEP_SANITIZE})
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/costep/*.cpp)
+add_library(costep SHARED ${sources})
+add_library(costep::costep ALIAS costep)
+target_compile_features(costep PUBLIC cxx_std_20)
+target_include_directories(costep PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
+target_link_libraries(costep PUBLIC LibTorch::LibTorch Threads::Threads)
+# Without contraction every instruction set gives the same bits. The flags are
+# public because a user's own rule is compiled in the user's file.
+target_compile_options(costep
+  PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
+  PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
+target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
+include(cmake/Rpc.cmake OPTIONAL)
+
+file(GLOB sources CONFIGURE_DEPENDS tools/costep-run/*.cpp)
+add_executable(costep-run ${sources})
+target_compile_features(costep-run PRIVATE cxx_std_20)
+
+if(COSTEP_PYTHON)
+  add_subdirectory(python)
+endif()
+if(COSTEP_DEVELOP)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+  add_subdirectory(benchmarks)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,48 @@
+# Finds LibTorch in a prefix (CMAKE_PREFIX_PATH, conda) or in the torch package
+# of Python_EXECUTABLE, and defines LibTorch::LibTorch and LibTorch_VERSION.
+#
+# LibTorch's own TorchConfig.cmake is not used: a CUDA build's insists on the
+# CUDA toolkit, which CPU code does not need.
+
+if(NOT LibTorch_LIBRARY)
+  if(NOT Python_EXECUTABLE)
+    find_program(Python_EXECUTABLE NAMES python3 python)
+  endif()
+  if(Python_EXECUTABLE)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -c
+              "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE _torch_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+  find_library(LibTorch_LIBRARY torch_cpu HINTS "${_torch_package}/lib")
+endif()
+
+if(LibTorch_LIBRARY)
+  # Conda's package links to the environment's lib/, beside the real headers.
+  file(REAL_PATH "${LibTorch_LIBRARY}" _torch_library)
+  cmake_path(GET _torch_library PARENT_PATH LibTorch_LIBRARY_DIR)
+  find_path(LibTorch_INCLUDE_DIR ATen/core/Tensor.h
+            PATHS "${LibTorch_LIBRARY_DIR}/../include" NO_DEFAULT_PATH)
+endif()
+
+if(LibTorch_INCLUDE_DIR)
+  file(STRINGS "${LibTorch_INCLUDE_DIR}/torch/headeronly/version.h" _torch_version
+       REGEX "#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+  string(REGEX MATCHALL "[0-9]+" _torch_version "${_torch_version}")
+  list(JOIN _torch_version . LibTorch_VERSION)
+endif()
+
+include(FindPackageHandleStandardArgs)
+find_package_handle_standard_args(LibTorch
+  REQUIRED_VARS LibTorch_LIBRARY LibTorch_INCLUDE_DIR
+  VERSION_VAR LibTorch_VERSION
+  HANDLE_VERSION_RANGE
+  REASON_FAILURE_MESSAGE "Run `pip install torch`, or add LibTorch to CMAKE_PREFIX_PATH.")
+
+if(LibTorch_FOUND AND NOT TARGET LibTorch::LibTorch)
+  add_library(LibTorch::LibTorch INTERFACE IMPORTED)
+  target_include_directories(LibTorch::LibTorch INTERFACE
+    "${LibTorch_INCLUDE_DIR}" "${LibTorch_INCLUDE_DIR}/torch/csrc/api/include")
+  target_link_libraries(LibTorch::LibTorch INTERFACE
+    "${LibTorch_LIBRARY_DIR}/libtorch_cpu.so" "${LibTorch_LIBRARY_DIR}/libc10.so")
+endif()

@@ -1,0 +1,11 @@
+"""The two exception families. The compiled modules raise these."""
+
+from torch.distributed import DistBackendError
+
+
+class UsageError(ValueError, RuntimeError):
+    """The caller's mistake: a bad argument, or calls in the wrong order."""
+
+
+class CommError(DistBackendError):
+    """A failure of communication: a dead, late or disagreeing peer."""

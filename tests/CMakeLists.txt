@@ -1,0 +1,25 @@
+# Each folder's sources form one GoogleTest program, test_FOLDER, compiled as a
+# single unit because LibTorch's headers dominate the build time.
+
+add_custom_target(tests DEPENDS costep-run)
+find_package(GTest)
+if(NOT GTest_FOUND)
+  message(STATUS "The C++ tests need GoogleTest: sudo apt install libgtest-dev libgmock-dev")
+  return()
+endif()
+
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(test_${folder} ${sources})
+  add_dependencies(tests test_${folder})
+  set_target_properties(test_${folder} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(test_${folder} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_compile_options(test_${folder} PRIVATE -O0)
+  target_link_libraries(test_${folder} PRIVATE costep GTest::gmock_main)
+  add_test(NAME ${folder} COMMAND test_${folder} --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+endforeach()
