@@ -1,0 +1,240 @@
+#include "costep/optim/backward_watch.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <utility>
+
+#include "costep/error.h"
+
+namespace costep::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::variable_list;
+
+/// LibTorch's versions differ in the kind of smart pointer.
+using NodePtr = decltype(autograd::get_current_node());
+
+/// Runs an action before a node, until its owner is gone.
+class PreHook final : public autograd::FunctionPreHook {
+ public:
+  PreHook(std::weak_ptr<void> owner, std::function<void()> action)
+      : owner_(std::move(owner)), action_(std::move(action)) {}
+
+  variable_list operator()(const variable_list& grads) override {
+    if (const auto alive = owner_.lock()) {
+      action_();
+    }
+    return grads;
+  }
+
+  /// Appends a hook. A running hook cannot remove itself, so this also clears
+  /// away those whose owners are gone.
+  static void add(std::vector<std::unique_ptr<FunctionPreHook>>& hooks,
+                  std::weak_ptr<void> owner, std::function<void()> action) {
+    std::erase_if(hooks, [](const auto& hook) {
+      const auto* ours = dynamic_cast<const PreHook*>(hook.get());
+      return ours != nullptr && ours->owner_.expired();
+    });
+    hooks.push_back(
+        std::make_unique<PreHook>(std::move(owner), std::move(action)));
+  }
+
+ private:
+  std::weak_ptr<void> owner_;
+  std::function<void()> action_;
+};
+
+/// Runs an action after a node, until its owner is gone.
+class PostHook final : public autograd::FunctionPostHook {
+ public:
+  PostHook(std::weak_ptr<void> owner, std::function<void()> action)
+      : owner_(std::move(owner)), action_(std::move(action)) {}
+
+  variable_list operator()(const variable_list& outputs,
+                           const variable_list& inputs) override {
+    // An undefined gradient reaches the accumulator, but leaves `.grad` alone.
+    if (const auto alive = owner_.lock(); alive && inputs.front().defined()) {
+      action_();
+    }
+    return outputs;
+  }
+
+  static bool is_on(const NodePtr& node) {
+    return std::ranges::any_of(node->post_hooks(), [](const auto& hook) {
+      const auto* ours = dynamic_cast<const PostHook*>(hook.get());
+      return ours != nullptr && !ours->owner_.expired();
+    });
+  }
+
+ private:
+  std::weak_ptr<void> owner_;
+  std::function<void()> action_;
+};
+
+}  // namespace
+
+/// A pass is one call of backward(), with the inner graph tasks that reentrant
+/// checkpointing starts. Its token is owned by the callbacks that will end it.
+/// The engine drops those when a pass fails, so an expired token tells that the
+/// next gradient belongs to a new pass.
+class BackwardWatch::State : public std::enable_shared_from_this<State> {
+ public:
+  State(std::vector<at::Tensor> params,
+        std::weak_ptr<BackwardListener> listener)
+      : params_(std::move(params)),
+        accumulators_(params_.size()),
+        arrived_(params_.size()),
+        listener_(std::move(listener)) {}
+
+  void attach_all() {
+    for (const at::Tensor& param : params_) {
+      if (PostHook::is_on(autograd::impl::grad_accumulator(param))) {
+        refuse("a parameter of shape ", param.sizes(),
+               " already belongs to an optimizer in backward or to a "
+               "DistributedDataParallel, which takes its gradient; remove that "
+               "first");
+      }
+    }
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      attach(i);
+      // A change of dtype or device gives the parameter a new accumulator, but
+      // the hooks of the tensor stay and run before it.
+      PreHook::add(autograd::impl::hooks(params_[i]), weak_from_this(),
+                   [this, i] { attach(i); });
+    }
+  }
+
+  /// Takes no lock, since callers hold locks that the listener takes too.
+  void settle() { settled_ = true; }
+
+ private:
+  struct Token {};
+
+  void close_pass() {
+    pass_.reset();
+    between_tasks_.reset();
+  }
+
+  void attach(std::size_t index) {
+    NodePtr accumulator = autograd::impl::grad_accumulator(params_[index]);
+    if (accumulator && accumulator != accumulators_[index]) {
+      accumulator->add_post_hook(std::make_unique<PostHook>(
+          weak_from_this(), [this, index] { arrive(index); }));
+      accumulators_[index] = std::move(accumulator);
+    }
+  }
+
+  void arrive(std::size_t index) {
+    const auto listener = listener_.lock();
+    if (!listener) {
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    if (settled_.exchange(false)) {
+      close_pass();
+    }
+    try {
+      std::shared_ptr<Token> token = pass_.lock();
+      if (!token) {
+        pass_ = token = std::make_shared<Token>();
+        task_ = -1;
+        arrived_.assign(arrived_.size(), false);
+        listener->begin_pass();
+      }
+      await_task(token);
+      const bool again = arrived_[index];
+      arrived_[index] = true;
+      listener->gradient_ready(index, again);
+    } catch (...) {
+      close_pass();
+      throw;
+    }
+  }
+
+  /// Has task_ended() called when the current graph task ends.
+  void await_task(const std::shared_ptr<Token>& token) {
+    const int task = autograd::get_current_graph_task_id();
+    if (std::exchange(task_, task) != task) {
+      autograd::Engine::get_default_engine().queue_callback(
+          [state = weak_from_this(), token] {
+            if (const auto alive = state.lock()) {
+              alive->task_ended(token);
+            }
+          });
+    }
+  }
+
+  void task_ended(const std::shared_ptr<Token>& token) {
+    const auto listener = listener_.lock();
+    const std::scoped_lock lock(mutex_);
+    if (!listener || token != pass_.lock()) {
+      return;
+    }
+    if (!await_outer_task(token)) {
+      close_pass();
+      listener->end_pass();
+    }
+  }
+
+  /// An inner task ends while a node of the outer task is running. The engine
+  /// offers no way to that task, but it will run the nodes that follow.
+  bool await_outer_task(const std::shared_ptr<Token>& token) {
+    const NodePtr outer = autograd::get_current_node();
+    if (!outer) {
+      return false;
+    }
+    const auto next =
+        std::ranges::find_if(outer->next_edges(), &autograd::Edge::is_valid);
+    if (next == outer->next_edges().end()) {
+      return false;
+    }
+    between_tasks_ = token;
+    PreHook::add(next->function->pre_hooks(), token, [weak = weak_from_this()] {
+      if (const auto state = weak.lock()) {
+        state->resume();
+      }
+    });
+    return true;
+  }
+
+  void resume() {
+    const std::scoped_lock lock(mutex_);
+    if (const auto token = pass_.lock()) {
+      await_task(token);
+      between_tasks_.reset();
+    }
+  }
+
+  std::recursive_mutex mutex_;
+  std::vector<at::Tensor> params_;
+  std::vector<NodePtr> accumulators_;  // which only a graph would keep alive
+  std::vector<bool> arrived_;
+  std::weak_ptr<BackwardListener> listener_;
+  std::weak_ptr<Token> pass_;
+  std::shared_ptr<Token> between_tasks_;
+  std::atomic<bool> settled_ = false;
+  int task_ = -1;  // the last graph task that was given a callback
+};
+
+BackwardWatch::BackwardWatch(std::vector<at::Tensor> params,
+                             std::weak_ptr<BackwardListener> listener)
+    : state_(std::make_shared<State>(std::move(params), std::move(listener))) {
+  state_->attach_all();
+}
+
+void BackwardWatch::settle() {
+  if (!in_backward()) {
+    state_->settle();
+  }
+}
+
+bool in_backward() { return autograd::get_current_graph_task_id() != -1; }
+
+}  // namespace costep::detail

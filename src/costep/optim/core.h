@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "costep/optim/step.h"
+
+namespace costep::detail {
+
+struct OptimizerCore;
+
+/// Decides where and when an optimizer's update runs, if not simply in step().
+/// The optimizer calls these with its mutex held.
+class Placement {
+ public:
+  virtual ~Placement() = default;
+
+  /// Completes "this optimizer is ...".
+  virtual const char* description() const = 0;
+
+  virtual StepResult step(OptimizerCore& core, const StepOptions& options) = 0;
+
+  /// Called before the gradients are dropped or zeroed.
+  virtual void forget_gradients(OptimizerCore& core) = 0;
+
+  /// Whether the placement keeps the state, in shards. `core.states` is then
+  /// whole only from consolidate() or adopt_state() until the next update.
+  virtual bool shards_state() const { return false; }
+  virtual bool is_consolidated() const { return true; }
+  virtual void consolidate(OptimizerCore& /*core*/) {}
+
+  /// Called after `core.states` has been replaced.
+  virtual void adopt_state(OptimizerCore& /*core*/) {}
+};
+
+/// What an Optimizer shares with its placement and its Python binding.
+struct OptimizerCore {
+  std::recursive_mutex mutex;
+  Kernels kernels;
+  std::vector<ParamGroup> groups;
+  std::vector<ParamState> states;  ///< one per parameter, group after group
+  std::shared_ptr<Placement> placement;
+
+  /// Calls `visit(group, index, param)` for each parameter.
+  void for_each_param(const auto& visit) const {
+    std::size_t index = 0;
+    for (const ParamGroup& group : groups) {
+      for (const at::Tensor& param : group.params) {
+        visit(group, index++, param);
+      }
+    }
+  }
+
+  /// A local step on the gradients in `.grad`, ready to run.
+  Step plan();
+
+  /// The same on the given gradients, one per parameter.
+  Step plan(std::span<const at::Tensor> grads);
+
+  /// Installs `next`, or refuses because there is a placement already.
+  void place(std::shared_ptr<Placement> next);
+};
+
+/// Refuses groups that cannot be those of one optimizer.
+void check_groups(std::span<const ParamGroup> groups);
+
+}  // namespace costep::detail

@@ -1,0 +1,163 @@
+#include "costep/optim/in_backward.h"
+
+#include <atomic>
+#include <optional>
+
+#include "costep/error.h"
+#include "costep/optim/backward_watch.h"
+#include "costep/optim/core.h"
+
+namespace costep {
+namespace detail {
+namespace {
+
+void refuse_clipping(const OptimizerCore& core) {
+  for (const ParamGroup& group : core.groups) {
+    if (group.max_grad_norm) {
+      refuse(
+          "max_grad_norm needs every gradient before the first update, so it "
+          "cannot be combined with updating in backward");
+    }
+  }
+}
+
+class InBackward final : public Placement,
+                         public BackwardListener,
+                         public std::enable_shared_from_this<InBackward> {
+ public:
+  InBackward(const std::shared_ptr<OptimizerCore>& core, std::int64_t period,
+             PassCallbacks callbacks)
+      : core_(core), period_(period), callbacks_(std::move(callbacks)) {}
+
+  void watch(const OptimizerCore& core) {
+    std::vector<at::Tensor> params;
+    core.for_each_param([&](const ParamGroup& group, std::size_t index,
+                            const at::Tensor& param) {
+      if (param.requires_grad()) {
+        params.push_back(param);
+        watched_.push_back(
+            {static_cast<std::size_t>(&group - core.groups.data()), index,
+             param});
+      }
+    });
+    watch_.emplace(std::move(params), weak_from_this());
+  }
+
+  const char* description() const override { return "applied in backward"; }
+
+  StepResult step(OptimizerCore& core, const StepOptions& options) override {
+    if (options.loss_scale || options.grad_scale != 1) {
+      refuse(
+          "an optimizer that is applied in backward updates before it can be "
+          "given a gradient scale; do not scale the loss");
+    }
+    const StepResult result = core.plan().run(options);
+    for (const Watched& watched : watched_) {
+      watched.param.mutable_grad().reset();
+    }
+    forget_gradients(core);
+    return result;
+  }
+
+  void forget_gradients(OptimizerCore& /*core*/) override {
+    passes_ = 0;
+    watch_->settle();
+  }
+
+  void begin_pass() override {
+    updating_ = passes_ + 1 >= period_;
+    if (const auto core = core_.lock(); core && updating_) {
+      callbacks_.before();
+      const std::scoped_lock lock(core->mutex);
+      refuse_clipping(*core);
+    }
+  }
+
+  void gradient_ready(std::size_t index, bool again) override {
+    if (!updating_) {
+      return;
+    }
+    if (again) {
+      refuse("parameter ", watched_[index].index,
+             " received a second gradient after its update in this backward "
+             "pass, as a shared weight does under reentrant checkpointing; "
+             "pass use_reentrant=False, or update it in step()");
+    }
+    update(watched_[index]);
+  }
+
+  void end_pass() override {
+    if (!updating_) {
+      ++passes_;
+      return;
+    }
+    // Some may have had a gradient only in the earlier passes.
+    for (const Watched& watched : watched_) {
+      update(watched);
+    }
+    passes_ = 0;
+    callbacks_.after();
+  }
+
+ private:
+  struct Watched {
+    std::size_t group;
+    std::size_t index;
+    at::Tensor param;
+  };
+
+  void update(const Watched& watched) {
+    const at::Tensor& param = watched.param;
+    const auto core = param.grad().defined() ? core_.lock() : nullptr;
+    if (core) {
+      const std::scoped_lock lock(core->mutex);
+      Step step(core->kernels, 1);
+      step.add(core->groups.at(watched.group), watched.index, param,
+               param.grad(), core->states.at(watched.index));
+      step.run({});
+      param.mutable_grad().reset();
+    }
+  }
+
+  std::weak_ptr<OptimizerCore> core_;
+  std::int64_t period_;
+  PassCallbacks callbacks_;
+  std::vector<Watched> watched_;
+  std::optional<BackwardWatch> watch_;
+  std::atomic<std::int64_t> passes_ = 0;  // since the last update
+  bool updating_ = false;                 // in the present pass
+};
+
+}  // namespace
+
+void place_in_backward(const std::shared_ptr<OptimizerCore>& core,
+                       const InBackwardOptions& options,
+                       PassCallbacks callbacks) {
+  if (options.accumulation_steps < 1) {
+    refuse("accumulation_steps must be at least 1, but is ",
+           options.accumulation_steps);
+  }
+  const std::scoped_lock lock(core->mutex);
+  refuse_clipping(*core);
+  const auto placement = std::make_shared<InBackward>(
+      core, options.accumulation_steps, std::move(callbacks));
+  placement->watch(*core);
+  core->place(placement);
+}
+
+}  // namespace detail
+
+void apply_optimizer_in_backward(Optimizer& optimizer,
+                                 const InBackwardOptions& options) {
+  detail::place_in_backward(optimizer.core(), options, {});
+}
+
+void remove_optimizer_from_backward(Optimizer& optimizer) {
+  detail::OptimizerCore& core = *optimizer.core();
+  const std::scoped_lock lock(core.mutex);
+  if (dynamic_cast<detail::InBackward*>(core.placement.get()) != nullptr) {
+    core.placement.reset();
+  }
+}
+
+}  // namespace costep

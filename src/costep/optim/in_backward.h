@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "costep/optim/optimizer.h"
+
+namespace costep {
+
+/// The options of apply_optimizer_in_backward().
+struct InBackwardOptions {
+  /// The number of backward passes whose gradients make one update.
+  std::int64_t accumulation_steps = 1;
+};
+
+/// Makes backward() update each of the optimizer's parameters as its gradient
+/// arrives, and free that gradient. This lasts until the optimizer is destroyed
+/// or given to remove_optimizer_from_backward().
+///
+/// step() applies what has accumulated so far and zero_grad() discards it; both
+/// restart the count. Clipping by norm needs all gradients at once, and is
+/// refused. Frozen parameters are left to step().
+void apply_optimizer_in_backward(Optimizer& optimizer,
+                                 const InBackwardOptions& options = {});
+
+/// Returns the updates to step(). Does nothing if they run there already.
+void remove_optimizer_from_backward(Optimizer& optimizer);
+
+namespace detail {
+
+/// Called around each backward pass that updates, without the optimizer's lock.
+struct PassCallbacks {
+  std::function<void()> before = [] {};
+  std::function<void()> after = [] {};
+};
+
+void place_in_backward(const std::shared_ptr<OptimizerCore>& core,
+                       const InBackwardOptions& options,
+                       PassCallbacks callbacks);
+
+}  // namespace detail
+}  // namespace costep

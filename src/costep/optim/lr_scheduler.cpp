@@ -1,0 +1,86 @@
+#include "costep/optim/lr_scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "costep/error.h"
+#include "costep/optim/core.h"
+
+namespace costep {
+namespace {
+
+void check_length(const char* schedule, std::int64_t steps) {
+  if (steps < 1) {
+    detail::refuse(schedule,
+                   " needs a length of at least 1 step, but was given ", steps);
+  }
+}
+
+double fraction(std::int64_t done, std::int64_t steps) {
+  return static_cast<double>(std::min(done, steps)) /
+         static_cast<double>(steps);
+}
+
+}  // namespace
+
+namespace schedules {
+
+Schedule step_decay(std::int64_t period, double gamma) {
+  check_length("step_decay", period);
+  return [=](std::int64_t done) {
+    const std::int64_t periods = done / period;
+    return std::pow(gamma, periods);
+  };
+}
+
+Schedule linear(double start, double end, std::int64_t steps) {
+  check_length("linear", steps);
+  return [=](std::int64_t done) {
+    return std::lerp(start, end, fraction(done, steps));
+  };
+}
+
+Schedule cosine(std::int64_t steps, double end) {
+  check_length("cosine", steps);
+  return [=](std::int64_t done) {
+    return std::lerp(
+        end, 1.0, (1 + std::cos(std::numbers::pi * fraction(done, steps))) / 2);
+  };
+}
+
+Schedule warm_up(std::int64_t steps, Schedule after) {
+  check_length("warm_up", steps);
+  return [steps, after = std::move(after)](std::int64_t done) {
+    return done < steps ? fraction(done + 1, steps) : after(done - steps);
+  };
+}
+
+}  // namespace schedules
+
+LrScheduler::LrScheduler(Optimizer& optimizer, Schedule schedule)
+    : optimizer_(&optimizer), schedule_(std::move(schedule)) {
+  set_steps(0);
+}
+
+void LrScheduler::set_steps(std::int64_t steps) {
+  if (steps < 0) {
+    detail::refuse("a schedule has no step ", steps);
+  }
+  const double factor = schedule_(steps);
+  if (!(factor >= 0 && std::isfinite(factor))) {
+    detail::refuse("the schedule's factor at step ", steps, " is ", factor,
+                   ", but must be finite and not negative");
+  }
+  detail::OptimizerCore& core = *optimizer_->core();
+  const std::scoped_lock lock(core.mutex);
+  for (std::size_t g = 0; g < core.groups.size(); ++g) {
+    if (g == initial_lrs_.size()) {
+      initial_lrs_.push_back(core.groups[g].rule.lr());
+    }
+    core.groups[g].set_options({{"lr", initial_lrs_[g] * factor}});
+  }
+  steps_ = steps;
+}
+
+}  // namespace costep

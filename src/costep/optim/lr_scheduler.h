@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "costep/optim/optimizer.h"
+
+namespace costep {
+
+/// The factor on the initial learning rate after a number of steps.
+using Schedule = std::function<double(std::int64_t steps)>;
+
+namespace schedules {
+
+/// Multiplies by `gamma` every `period` steps.
+Schedule step_decay(std::int64_t period, double gamma);
+
+/// A straight line from `start` to `end`, which it reaches after `steps`.
+Schedule linear(double start, double end, std::int64_t steps);
+
+/// Half a cosine wave from 1 down to `end`, which it reaches after `steps`.
+Schedule cosine(std::int64_t steps, double end = 0);
+
+/// Rises evenly to 1 over the first `steps` steps, and then starts `after`.
+Schedule warm_up(std::int64_t steps, Schedule after);
+
+}  // namespace schedules
+
+/// Sets each group's rate to its initial rate times a schedule's factor.
+///
+///     LrScheduler scheduler(optimizer, schedules::cosine(1000));
+///     optimizer.step();
+///     scheduler.step();
+class LrScheduler {
+ public:
+  /// Takes the present rates as the initial ones, so construct it before any
+  /// state is loaded. The optimizer must outlive it.
+  LrScheduler(Optimizer& optimizer, Schedule schedule);
+
+  /// Sets the rates of the next step.
+  void step() { set_steps(steps_ + 1); }
+
+  /// The number of steps so far, which is all there is to save.
+  std::int64_t steps() const { return steps_; }
+
+  /// Moves to any point of the schedule, as when training resumes.
+  void set_steps(std::int64_t steps);
+
+ private:
+  Optimizer* optimizer_;
+  Schedule schedule_;
+  std::vector<double> initial_lrs_;
+  std::int64_t steps_ = 0;
+};
+
+}  // namespace costep

@@ -1,0 +1,291 @@
+#include "costep/optim/operands.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/core/List.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "costep/kernels/driver.h"
+#include "costep/optim/tensor_number.h"
+
+namespace costep::detail {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using Tensors = std::vector<at::Tensor>;
+
+/// The most elements that are staged at a time, so that they stay in cache.
+constexpr std::int64_t kSlab = 65536;
+
+constexpr DispatchKeySet kHarmless =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+    c10::autocast_dispatch_keyset;
+
+/// Whether the values of `tensor` are the bytes at its address.
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.key_set() - kHarmless == DispatchKeySet(DispatchKey::CPU);
+}
+
+/// Whether a copy of `tensor` would be plain.
+bool is_stageable(const at::Tensor& tensor) {
+  constexpr DispatchKeySet kLazy{DispatchKey::Conjugate, DispatchKey::Negative,
+                                 DispatchKey::ZeroTensor};
+  return tensor.key_set() - kHarmless - kLazy ==
+         DispatchKeySet(DispatchKey::CPU);
+}
+
+bool lies_like(const at::Tensor& tensor, const at::Tensor& param) {
+  if (!is_plain(tensor)) {
+    return false;
+  }
+  if (param.is_contiguous()) {
+    return tensor.is_contiguous();
+  }
+  for (std::int64_t dim = 0; dim < param.dim(); ++dim) {
+    if (param.size(dim) != 1 && param.stride(dim) != tensor.stride(dim)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// The gradient, the parameter, and then the state that is in use.
+Tensors flatten(const Operands& operands) {
+  Tensors tensors{operands.grad, operands.param};
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (operands.rule.slots[k].used) {
+      tensors.push_back(operands.state.slots[k]);
+    }
+  }
+  if (operands.state.master.defined()) {
+    tensors.push_back(operands.state.master);
+  }
+  return tensors;
+}
+
+/// The state in tensors that are ordered as flatten() orders them.
+ParamState state_in(const Tensors& tensors, const ErasedRule& rule) {
+  ParamState state;
+  auto next = tensors.begin() + 2;
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (rule.slots[k].used) {
+      state.slots[k] = *next++;
+    }
+  }
+  if (next != tensors.end()) {
+    state.master = *next;
+  }
+  return state;
+}
+
+Tensors map(Tensors tensors, const auto& change) {
+  std::ranges::transform(tensors, tensors.begin(), change);
+  return tensors;
+}
+
+/// Calls `work` with matching pieces of tensors, of at most kSlab elements.
+void for_each_slab(const Tensors& tensors,
+                   c10::function_ref<void(const Tensors&)> work) {
+  const at::Tensor& first = tensors.front();
+  if (first.numel() <= kSlab) {
+    work(tensors);
+    return;
+  }
+  const std::int64_t length = first.size(0);
+  const std::int64_t rows = kSlab / (first.numel() / length);
+  for (std::int64_t at = 0; at < length;
+       at += std::max<std::int64_t>(rows, 1)) {
+    const auto piece = [&](const at::Tensor& tensor) {
+      return rows == 0 ? tensor.select(0, at) : tensor.slice(0, at, at + rows);
+    };
+    for_each_slab(map(tensors, piece), work);
+  }
+}
+
+/// Views whose dimensions run from the longest stride of `like` to its
+/// shortest.
+Tensors in_memory_order(const Tensors& tensors, const at::Tensor& like) {
+  std::vector<std::int64_t> order(like.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](std::int64_t dim) { return like.stride(dim); });
+  return map(tensors,
+             [&](const at::Tensor& tensor) { return tensor.permute(order); });
+}
+
+at::Tensor staged(const at::Tensor& tensor) {
+  return is_plain(tensor) && tensor.is_contiguous()
+             ? tensor
+             : at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
+}
+
+void update_staged(const Kernels& kernels, const ErasedRule& rule,
+                   const Tensors& tensors, const Progress& now, double scale) {
+  for_each_slab(in_memory_order(tensors, tensors[1]), [&](const Tensors& slab) {
+    const Tensors dense = map(slab, staged);
+    const ParamState state = state_in(dense, rule);
+    const kernels::Span span = *as_span({dense[1], dense[0], rule, state}, now);
+    rule.update(kernels.isa,
+                *format_of(dense[1].scalar_type(), state.master.defined()),
+                scale, {&span, 1});
+    for (std::size_t i = 1; i < slab.size(); ++i) {
+      if (!slab[i].is_same(dense[i])) {
+        slab[i].copy_(dense[i]);
+      }
+    }
+  });
+}
+
+/// The real numbers in `tensor`, in the precision that rules compute in.
+at::Tensor widened(const at::Tensor& tensor) {
+  const at::Tensor real =
+      tensor.is_complex() ? at::view_as_real(tensor.resolve_conj()) : tensor;
+  return real.to(at::toOpMathType(real.scalar_type()));
+}
+
+void store(const at::Tensor& tensor, const TensorNumber& number) {
+  const at::Tensor value(number.tensor());
+  if (!value.defined()) {
+    const double x = number.constant();
+    tensor.fill_(tensor.is_complex() ? at::Scalar(c10::complex(x, x)) : x);
+  } else {
+    tensor.copy_(tensor.is_complex() ? at::view_as_complex(value.contiguous())
+                                     : value);
+  }
+}
+
+void update_in_aten(const ErasedRule& rule, const Tensors& tensors,
+                    const Progress& now, double scale) {
+  const at::Tensor& param = tensors[1];
+  const ParamState state = state_in(tensors, rule);
+  // As in the kernels, a parameter that was assigned wins over its master copy.
+  TensorNumber value(
+      widened(state.master.defined()
+                  ? state.master.where(
+                        state.master.to(param.scalar_type()).eq(param), param)
+                  : param));
+  std::array<TensorNumber, kMaxSlots> slots;
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (state.slots[k].defined()) {
+      // A copy, so that no store below changes a value that awaits its own.
+      slots[k] = TensorNumber(widened(state.slots[k]).clone());
+    }
+  }
+  rule.update(now, value, TensorNumber(widened(tensors[0]).mul(scale)),
+              slots.data());
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (state.slots[k].defined()) {
+      store(state.slots[k], slots[k]);
+    }
+  }
+  if (state.master.defined()) {
+    store(state.master, value);
+  }
+  store(param, value);
+}
+
+void update_dense(const Kernels& kernels, const ErasedRule& rule,
+                  const Tensors& tensors, const Progress& now, double scale) {
+  if (!kernels.aten && std::ranges::all_of(tensors, is_stageable)) {
+    update_staged(kernels, rule, tensors, now, scale);
+  } else {
+    update_in_aten(rule, tensors, now, scale);
+  }
+}
+
+}  // namespace
+
+std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master) {
+  using kernels::Format;
+  switch (c10::toRealValueType(dtype)) {
+    case at::kFloat:
+      return Format::kFloat;
+    case at::kDouble:
+      return Format::kDouble;
+    case at::kBFloat16:
+      return master ? Format::kBFloat16Master : Format::kBFloat16;
+    case at::kHalf:
+      return master ? Format::kHalfMaster : Format::kHalf;
+    default:
+      return std::nullopt;
+  }
+}
+
+std::optional<kernels::Span> as_span(const Operands& operands,
+                                     const Progress& now) {
+  const auto& [param, grad, rule, state] = operands;
+  if (!is_plain(param) || !param.is_non_overlapping_and_dense() ||
+      !lies_like(grad, param)) {
+    return std::nullopt;
+  }
+  kernels::Span span{.size = param.numel() * (param.is_complex() ? 2 : 1),
+                     .param = param.mutable_data_ptr(),
+                     .grad = grad.const_data_ptr(),
+                     .progress = now};
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (rule.slots[k].used) {
+      if (!lies_like(state.slots[k], param)) {
+        return std::nullopt;
+      }
+      span.slots[k] = state.slots[k].mutable_data_ptr();
+    }
+  }
+  if (state.master.defined()) {
+    if (!lies_like(state.master, param)) {
+      return std::nullopt;
+    }
+    span.master = static_cast<float*>(state.master.mutable_data_ptr());
+  }
+  return span;
+}
+
+void update_any(const Kernels& kernels, const Operands& operands,
+                const Progress& now, double scale) {
+  const c10::NoGradGuard no_grad;
+  const Tensors whole = flatten(operands);
+  if (!operands.grad.is_sparse()) {
+    update_dense(kernels, operands.rule, whole, now, scale);
+    return;
+  }
+  c10::List<std::optional<at::Tensor>> where;
+  for (const at::Tensor& along : operands.grad._indices().unbind()) {
+    where.push_back(along);
+  }
+  const Tensors rows = map(whole, [&](const at::Tensor& tensor) {
+    return tensor.is_sparse() ? tensor._values() : tensor.index(where);
+  });
+  update_dense(kernels, operands.rule, rows, now, scale);
+  for (std::size_t i = 1; i < whole.size(); ++i) {
+    whole[i].index_put_(where, rows[i]);
+  }
+}
+
+double squared_norm_any(const Kernels& kernels, const at::Tensor& grad,
+                        double scale) {
+  const c10::NoGradGuard no_grad;
+  const at::Tensor values = grad.is_sparse() ? grad._values() : grad;
+  if (kernels.aten || !is_stageable(values)) {
+    return at::linalg_vector_norm(widened(values).mul(scale))
+        .square()
+        .item<double>();
+  }
+  double total = 0;
+  for_each_slab(in_memory_order({values}, values), [&](const Tensors& slab) {
+    const at::Tensor dense = staged(slab.front());
+    const kernels::Span span{
+        .size = dense.numel() * (dense.is_complex() ? 2 : 1),
+        .grad = dense.const_data_ptr()};
+    total += kernels::squared_norm(
+        kernels.isa, *format_of(dense.scalar_type(), false), scale, {&span, 1});
+  });
+  return total;
+}
+
+}  // namespace costep::detail

@@ -1,0 +1,200 @@
+#include "costep/optim/optimizer.h"
+
+#include <c10/core/GradMode.h>
+
+#include "costep/error.h"
+#include "costep/optim/core.h"
+
+namespace costep {
+namespace {
+
+ParamGroup& group_at(detail::OptimizerCore& core, std::size_t group) {
+  if (group >= core.groups.size()) {
+    detail::refuse("there is no parameter group ", group,
+                   "; the optimizer has ", core.groups.size());
+  }
+  return core.groups[group];
+}
+
+/// Installs groups that begin with the present ones.
+void set_groups(detail::OptimizerCore& core, std::vector<ParamGroup> groups) {
+  detail::check_groups(groups);
+  std::size_t count = 0;
+  for (const ParamGroup& group : groups) {
+    count += group.params.size();
+  }
+  core.states.resize(count);
+  core.groups = std::move(groups);
+}
+
+}  // namespace
+
+Optimizer::Optimizer(std::vector<at::Tensor> params, AnyRule rule,
+                     const OptimizerOptions& options)
+    : Optimizer(std::vector<ParamGroup>{{std::move(params), std::move(rule),
+                                         options.max_grad_norm,
+                                         options.master_weights}}) {}
+
+Optimizer::Optimizer(std::vector<ParamGroup> groups)
+    : core_(std::make_shared<detail::OptimizerCore>()) {
+  set_groups(*core_, std::move(groups));
+}
+
+StepResult Optimizer::step(const StepOptions& options) {
+  const std::scoped_lock lock(core_->mutex);
+  return core_->placement ? core_->placement->step(*core_, options)
+                          : core_->plan().run(options);
+}
+
+at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
+  at::Tensor loss;
+  {
+    const c10::AutoGradMode enable_grad(true);
+    loss = closure();
+  }
+  step();
+  return loss;
+}
+
+StepResult Optimizer::apply_gradients(at::TensorList grads,
+                                      const StepOptions& options) {
+  const std::scoped_lock lock(core_->mutex);
+  return core_->plan({grads.data(), grads.size()}).run(options);
+}
+
+double Optimizer::squared_grad_norm(at::TensorList grads) const {
+  const std::scoped_lock lock(core_->mutex);
+  return core_->plan({grads.data(), grads.size()})
+      .measure(1, /*all=*/false)
+      .clipped;
+}
+
+void Optimizer::zero_grad(bool set_to_none) {
+  const std::scoped_lock lock(core_->mutex);
+  if (core_->placement) {
+    core_->placement->forget_gradients(*core_);
+  }
+  core_->for_each_param(
+      [&](const ParamGroup&, std::size_t, const at::Tensor& param) {
+        if (!param.grad().defined()) {
+          return;
+        }
+        at::Tensor& grad = param.mutable_grad();
+        if (set_to_none) {
+          grad.reset();
+          return;
+        }
+        if (grad.requires_grad()) {
+          grad.detach_();
+        }
+        grad.zero_();
+      });
+}
+
+void Optimizer::add_param_group(ParamGroup group) {
+  const std::scoped_lock lock(core_->mutex);
+  if (core_->placement) {
+    detail::refuse("this optimizer is ", core_->placement->description(),
+                   "; add parameter groups before that");
+  }
+  std::vector<ParamGroup> groups = core_->groups;
+  groups.push_back(std::move(group));
+  set_groups(*core_, std::move(groups));
+}
+
+std::vector<ParamGroup> Optimizer::param_groups() const {
+  const std::scoped_lock lock(core_->mutex);
+  return core_->groups;
+}
+
+std::vector<at::Tensor> Optimizer::parameters() const {
+  const std::scoped_lock lock(core_->mutex);
+  std::vector<at::Tensor> params;
+  for (const ParamGroup& group : core_->groups) {
+    params.insert(params.end(), group.params.begin(), group.params.end());
+  }
+  return params;
+}
+
+void Optimizer::set_options(std::size_t group, const OptionMap& changes) {
+  const std::scoped_lock lock(core_->mutex);
+  group_at(*core_, group).set_options(changes);
+}
+
+double Optimizer::lr(std::size_t group) const {
+  const std::scoped_lock lock(core_->mutex);
+  return group_at(*core_, group).rule.lr();
+}
+
+void Optimizer::set_lr(double lr) {
+  const std::scoped_lock lock(core_->mutex);
+  std::vector<AnyRule> rules;
+  for (const ParamGroup& group : core_->groups) {
+    rules.push_back(group.rule.with({{"lr", lr}}));
+  }
+  for (std::size_t i = 0; i < rules.size(); ++i) {
+    core_->groups[i].rule = rules[i];
+  }
+}
+
+OptimizerState Optimizer::state_dict() const {
+  const std::scoped_lock lock(core_->mutex);
+  if (core_->placement && !core_->placement->is_consolidated()) {
+    detail::refuse(
+        "this rank holds only a shard of the optimizer's state; call "
+        "consolidate_state_dict() on every rank before state_dict()");
+  }
+  OptimizerState saved;
+  auto state = core_->states.begin();
+  for (const ParamGroup& group : core_->groups) {
+    std::vector<NamedTensors> params(group.params.size());
+    for (NamedTensors& tensors : params) {
+      tensors = (state++)->named(group.rule.erased());
+      for (auto& [name, tensor] : tensors) {
+        tensor = tensor.clone();
+      }
+    }
+    saved.param_groups.push_back(
+        {std::string(group.rule.name()), group.options(), std::move(params)});
+  }
+  return saved;
+}
+
+void Optimizer::load_state_dict(const OptimizerState& saved) {
+  const std::scoped_lock lock(core_->mutex);
+  std::vector<ParamGroup> groups = core_->groups;
+  if (saved.param_groups.size() != groups.size()) {
+    detail::refuse("the saved state has ", saved.param_groups.size(),
+                   " parameter groups, but the optimizer has ", groups.size());
+  }
+  std::vector<detail::ParamState> states;
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    ParamGroup& group = groups[g];
+    const OptimizerState::GroupState& from = saved.param_groups[g];
+    if (from.rule != group.rule.name() ||
+        from.params.size() != group.params.size()) {
+      detail::refuse("saved group ", g, " is ", from.rule, " over ",
+                     from.params.size(), " parameters, but the optimizer's is ",
+                     group.rule.name(), " over ", group.params.size());
+    }
+    group.set_options(from.options);
+    for (std::size_t i = 0; i < group.params.size(); ++i) {
+      states.push_back(detail::ParamState::restored(
+          group, group.params[i], from.params[i], states.size()));
+    }
+  }
+  core_->groups = std::move(groups);
+  core_->states = std::move(states);
+  if (core_->placement) {
+    core_->placement->adopt_state(*core_);
+  }
+}
+
+void Optimizer::consolidate_state_dict() {
+  const std::scoped_lock lock(core_->mutex);
+  if (core_->placement) {
+    core_->placement->consolidate(*core_);
+  }
+}
+
+}  // namespace costep

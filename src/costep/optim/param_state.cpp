@@ -1,0 +1,199 @@
+#include "costep/optim/param_state.h"
+
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "costep/error.h"
+
+namespace costep::detail {
+namespace {
+
+/// Makes the tensors that are created in its scope ordinary ones, whatever the
+/// caller's mode: state outlives the step that creates it.
+struct StateMode {
+  c10::InferenceMode inference{false};
+  c10::NoGradGuard no_grad;
+};
+
+/// Calls `visit(name, tensor)` for each tensor that the rule can have.
+void for_each_tensor(const ErasedRule& rule, auto& state, const auto& visit) {
+  if (rule.counts_steps) {
+    visit("step", state.step);
+  }
+  if (rule.scalar_name != nullptr) {
+    visit(rule.scalar_name, state.scalar);
+  }
+  for (int k = 0; k < kMaxSlots && rule.slots[k].name != nullptr; ++k) {
+    visit(rule.slots[k].name, state.slots[k]);
+  }
+  visit(kMasterName, state.master);
+}
+
+bool is_number(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kFloat &&
+         tensor.is_cpu() && tensor.dim() == 0;
+}
+
+bool matches(const at::Tensor& tensor, const at::Tensor& param,
+             c10::ScalarType dtype) {
+  return tensor.defined() && tensor.scalar_type() == dtype &&
+         tensor.sizes() == param.sizes() && tensor.device() == param.device() &&
+         tensor.layout() == at::kStrided;
+}
+
+at::Tensor copy_number(const at::Tensor& tensor, const char* name,
+                       std::size_t index) {
+  if (tensor.numel() != 1) {
+    refuse("state '", name, "' of parameter ", index,
+           " must be one number, but has shape ", tensor.sizes());
+  }
+  const auto value = tensor.item<double>();
+  if (std::string_view(name) == "step" && !(value >= 0)) {
+    refuse("state 'step' of parameter ", index,
+           " must not be negative, but is ", value);
+  }
+  return at::scalar_tensor(value, at::kFloat);
+}
+
+at::Tensor copy_like(const at::Tensor& tensor, const at::Tensor& param,
+                     c10::ScalarType dtype, const char* name,
+                     std::size_t index) {
+  if (tensor.sizes() != param.sizes()) {
+    refuse("state '", name, "' of parameter ", index, " has shape ",
+           tensor.sizes(), ", but the parameter has ", param.sizes());
+  }
+  if (tensor.is_complex() != param.is_complex()) {
+    refuse("state '", name, "' of parameter ", index, " is ",
+           tensor.scalar_type(), ", but the parameter is ",
+           param.scalar_type());
+  }
+  return at::empty_like(param, dtype)
+      .copy_(tensor.is_sparse() ? tensor.to_dense() : tensor);
+}
+
+}  // namespace
+
+bool ParamState::fits(const ParamGroup& group, const at::Tensor& param) const {
+  const ErasedRule& rule = group.rule.erased();
+  const c10::ScalarType dtype = state_dtype(group, param.scalar_type());
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (rule.slots[k].used && !matches(slots[k], param, dtype)) {
+      return false;
+    }
+  }
+  return (!rule.counts_steps || is_number(step)) &&
+         (rule.scalar_name == nullptr || is_number(scalar)) &&
+         (dtype == param.scalar_type() ? !master.defined()
+                                       : matches(master, param, dtype));
+}
+
+ParamState ParamState::completed(const ParamGroup& group,
+                                 const at::Tensor& param,
+                                 std::size_t index) const {
+  const StateMode mode;
+  const ErasedRule& rule = group.rule.erased();
+  const c10::ScalarType dtype = state_dtype(group, param.scalar_type());
+  ParamState next = *this;
+  next.renewed = true;
+  if (rule.counts_steps && !is_number(step)) {
+    next.step = step.defined() ? copy_number(step, "step", index)
+                               : at::scalar_tensor(0, at::kFloat);
+  }
+  if (rule.scalar_name != nullptr && !is_number(scalar)) {
+    next.scalar = scalar.defined()
+                      ? copy_number(scalar, rule.scalar_name, index)
+                      : at::scalar_tensor(1, at::kFloat);
+  }
+  for (int k = 0; k < kMaxSlots; ++k) {
+    const Slot& slot = rule.slots[k];
+    if (!slot.used || matches(slots[k], param, dtype)) {
+      continue;
+    }
+    if (slots[k].defined()) {
+      next.slots[k] = copy_like(slots[k], param, dtype, slot.name, index);
+    } else if (param.is_complex()) {
+      next.slots[k] =
+          at::full_like(param, c10::complex(slot.initial, slot.initial), dtype);
+    } else {
+      next.slots[k] = at::full_like(param, slot.initial, dtype);
+    }
+  }
+  if (dtype == param.scalar_type()) {
+    next.master.reset();
+  } else if (!matches(master, param, dtype)) {
+    next.master = copy_like(master.defined() ? master : param, param, dtype,
+                            kMasterName, index);
+  }
+  return next;
+}
+
+NamedTensors ParamState::named(const ErasedRule& rule) const {
+  NamedTensors tensors;
+  for_each_tensor(rule, *this, [&](const char* name, const at::Tensor& tensor) {
+    if (tensor.defined()) {
+      tensors.emplace(name, tensor);
+    }
+  });
+  return tensors;
+}
+
+ParamState ParamState::from_named(const ErasedRule& rule,
+                                  const NamedTensors& tensors,
+                                  std::size_t index) {
+  NamedTensors rest = tensors;
+  ParamState state;
+  for_each_tensor(rule, state, [&](const char* name, at::Tensor& tensor) {
+    if (const auto node = rest.extract(name)) {
+      tensor = node.mapped();
+    }
+  });
+  if (!rest.empty()) {
+    refuse("the state of parameter ", index, " has '", rest.begin()->first,
+           "', which ", rule.name, " does not keep");
+  }
+  return state;
+}
+
+ParamState ParamState::restored(const ParamGroup& group,
+                                const at::Tensor& param,
+                                const NamedTensors& saved, std::size_t index) {
+  const StateMode mode;
+  const ErasedRule& rule = group.rule.erased();
+  const c10::ScalarType dtype = state_dtype(group, param.scalar_type());
+  ParamState state = from_named(rule, saved, index);
+  for_each_tensor(rule, state, [&](const char* name, at::Tensor& tensor) {
+    const bool number = &tensor == &state.step || &tensor == &state.scalar;
+    if (tensor.defined()) {
+      tensor = number ? copy_number(tensor, name, index)
+                      : copy_like(tensor, param, dtype, name, index);
+      return;
+    }
+    const auto used = [&](const Slot& slot) {
+      return slot.used && slot.name == name;
+    };
+    // A rule that counts no steps creates each slot when it first needs it.
+    if (!saved.empty() && rule.counts_steps &&
+        (number || std::ranges::any_of(rule.slots, used))) {
+      refuse("the state of parameter ", index, " lacks '", name, "', which ",
+             rule.name, " needs");
+    }
+  });
+  if (dtype == param.scalar_type()) {
+    state.master.reset();
+  }
+  return state;
+}
+
+std::vector<const char*> state_names(const ErasedRule& rule) {
+  std::vector<const char*> names;
+  const ParamState none;
+  for_each_tensor(rule, none, [&](const char* name, const at::Tensor&) {
+    names.push_back(name);
+  });
+  return names;
+}
+
+}  // namespace costep::detail

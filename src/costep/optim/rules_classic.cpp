@@ -1,0 +1,14 @@
+// Compiles the kernels of the rules outside the Adam family.
+
+#include "costep/optim/custom_rule.h"
+#include "costep/optim/rules.h"
+
+namespace costep::detail {
+
+template RulePtr erase_rule(const Adadelta&);
+template RulePtr erase_rule(const Adagrad&);
+template RulePtr erase_rule(const RMSprop&);
+template RulePtr erase_rule(const Rprop&);
+template RulePtr erase_rule(const SGD&);
+
+}  // namespace costep::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <memory>
+
+#include "costep/optim/optimizer.h"
+
+namespace costep {
+
+/// Shows an Optimizer to LibTorch's learning-rate schedulers, which see the
+/// groups that it has now. It must outlive the adapter.
+///
+///     TorchAdapter adapter(optimizer);
+///     torch::optim::StepLR scheduler(adapter, 30, 0.1);
+class TorchAdapter final : public torch::optim::Optimizer {
+ public:
+  explicit TorchAdapter(costep::Optimizer& optimizer)
+      : Optimizer(std::vector<torch::optim::OptimizerParamGroup>{},
+                  std::make_unique<Rate>(optimizer, 0)),
+        optimizer_(&optimizer) {
+    for (ParamGroup& group : optimizer.param_groups()) {
+      param_groups_.emplace_back(
+          std::move(group.params),
+          std::make_unique<Rate>(optimizer, param_groups_.size()));
+    }
+  }
+
+  at::Tensor step(LossClosure closure = nullptr) override {
+    return optimizer_->step(closure ? closure : [] { return at::Tensor(); });
+  }
+
+ private:
+  /// The options of a group, as far as a scheduler needs them.
+  class Rate final : public torch::optim::OptimizerOptions {
+   public:
+    Rate(costep::Optimizer& optimizer, std::size_t group)
+        : optimizer_(&optimizer), group_(group) {}
+
+    double get_lr() const override { return optimizer_->lr(group_); }
+    void set_lr(double lr) override {
+      optimizer_->set_options(group_, {{"lr", lr}});
+    }
+    std::unique_ptr<OptimizerOptions> clone() const override {
+      return std::make_unique<Rate>(*this);
+    }
+
+   private:
+    costep::Optimizer* optimizer_;
+    std::size_t group_;
+  };
+
+  costep::Optimizer* optimizer_;
+};
+
+}  // namespace costep

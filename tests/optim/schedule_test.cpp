@@ -1,0 +1,59 @@
+#include <torch/optim/schedulers/step_lr.h>
+
+#include "costep/optim/lr_scheduler.h"
+#include "costep/optim/torch_adapter.h"
+#include "tests/optim/support.h"
+
+namespace costep::testing {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Pointwise;
+
+std::vector<double> rates_of(Schedule schedule, int steps) {
+  Optimizer optimizer(random_params(), SGD{.lr = 2});
+  LrScheduler scheduler(optimizer, std::move(schedule));
+  std::vector<double> rates;
+  for (; scheduler.steps() < steps; scheduler.step()) {
+    rates.push_back(optimizer.lr());
+  }
+  return rates;
+}
+
+TEST(LrScheduler, FollowsItsSchedule) {
+  EXPECT_THAT(rates_of(schedules::step_decay(2, 0.5), 5),
+              Pointwise(DoubleNear(1e-12), {2.0, 2.0, 1.0, 1.0, 0.5}));
+  EXPECT_THAT(rates_of(schedules::linear(1, 0.5, 2), 4),
+              Pointwise(DoubleNear(1e-12), {2.0, 1.5, 1.0, 1.0}));
+  EXPECT_THAT(
+      rates_of(schedules::warm_up(2, schedules::cosine(3)), 7),
+      Pointwise(DoubleNear(1e-12), {1.0, 2.0, 2.0, 1.5, 0.5, 0.0, 0.0}));
+  EXPECT_THAT([] { schedules::cosine(0); }, refuses("at least 1 step"));
+  EXPECT_THAT([] { rates_of(schedules::linear(1, -1, 1), 2); },
+              refuses("factor at step 1"));
+}
+
+TEST(LrScheduler, ScalesEachGroupAndResumes) {
+  const Tensors params = random_params();
+  Optimizer optimizer(
+      {{{params[0]}, SGD{.lr = 1}}, {{params[1]}, Adam{.lr = 4}}});
+  LrScheduler(optimizer, schedules::step_decay(1, 0.5)).set_steps(2);
+  EXPECT_EQ(optimizer.lr(0), 0.25);
+  EXPECT_EQ(optimizer.lr(1), 1);
+}
+
+TEST(TorchAdapter, ServesLibTorchSchedulers) {
+  const Tensors params = random_params();
+  Optimizer optimizer(
+      {{{params[0]}, SGD{.lr = 1}}, {{params[1]}, Adam{.lr = 4}}});
+  TorchAdapter adapter(optimizer);
+  torch::optim::StepLR scheduler(adapter, 2, 0.5);
+  for (int step = 0; step < 3; ++step) {
+    scheduler.step();
+  }
+  EXPECT_EQ(optimizer.lr(0), 0.5);
+  EXPECT_EQ(optimizer.lr(1), 2);
+}
+
+}  // namespace
+}  // namespace costep::testing
