@@ -30,8 +30,9 @@ struct NAdam {
     return betas[0] * (1 - 0.5 * std::pow(0.96, step * momentum_decay));
   }
 
+  /// torch.optim takes this product in float32.
   double advance(double mu_product, double step) const {
-    return mu_product * mu(step);
+    return mu_product * static_cast<float>(mu(step));
   }
 
   template <class T>
@@ -45,7 +46,7 @@ struct NAdam {
           moments(rule.betas),
           grad_size(rule.lr * (1 - rule.mu(now.step)) / (1 - now.scalar)),
           mean_size(rule.lr * rule.mu(now.step + 1) /
-                    (1 - rule.advance(now.scalar, now.step + 1))),
+                    (1 - now.scalar * rule.mu(now.step + 1))),
           root_debias(1 / std::sqrt(now.debias(rule.betas[1]))),
           eps(rule.eps) {}
 

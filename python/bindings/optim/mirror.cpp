@@ -1,0 +1,153 @@
+#include "bindings/optim/mirror.h"
+
+#include <unordered_map>
+
+namespace costep::python {
+namespace {
+
+/// Visits each parameter, and None at the end of each group.
+void walk_groups(const py::list& groups, const auto& visit) {
+  for (const py::handle group : groups) {
+    const py::list params = group.cast<py::dict>()["params"];
+    for (const py::handle param : params) {
+      visit(param.ptr());
+    }
+    visit(Py_None);
+  }
+}
+
+/// Visits the dict of states, then each key and value in it and in its values.
+void walk_states(const py::dict& states, const auto& visit) {
+  visit(states.ptr());
+  PyObject* key = nullptr;
+  PyObject* state = nullptr;
+  for (Py_ssize_t i = 0; PyDict_Next(states.ptr(), &i, &key, &state) != 0;) {
+    visit(key);
+    visit(state);
+    PyObject* value = nullptr;
+    // For anything but a dict this yields nothing.
+    for (Py_ssize_t j = 0; PyDict_Next(state, &j, &key, &value) != 0;) {
+      visit(key);
+      visit(value);
+    }
+  }
+}
+
+Snapshot snapshot_of(const auto& walk) {
+  Snapshot seen;
+  walk([&](PyObject* object) {
+    seen.push_back(py::reinterpret_borrow<py::object>(object));
+  });
+  return seen;
+}
+
+bool is_unchanged(const Snapshot& seen, const auto& walk) {
+  std::size_t count = 0;
+  bool same = true;
+  walk([&](PyObject* object) {
+    same = same && count < seen.size() && seen[count].ptr() == object;
+    ++count;
+  });
+  return same && count == seen.size();
+}
+
+/// The attribute `state`, which must not be converted: that would copy it.
+py::dict states_of(py::handle source) {
+  const py::object states = source.attr("state");
+  if (PyDict_Check(states.ptr()) == 0) {
+    detail::refuse("optimizer.state must be a dict, not ",
+                   Py_TYPE(states.ptr())->tp_name);
+  }
+  return states;
+}
+
+}  // namespace
+
+Mirror::Mirror(const std::string& rule) : reader_(AnyRule::named(rule)) {}
+
+std::unique_lock<std::recursive_mutex> Mirror::lock() {
+  std::unique_lock lock(core().mutex, std::try_to_lock);
+  if (!lock) {
+    const py::gil_scoped_release released;
+    lock.lock();
+  }
+  return lock;
+}
+
+void Mirror::pull_groups(py::handle source) {
+  const py::list groups = source.attr("param_groups");
+  const auto walk = [&](const auto& visit) { walk_groups(groups, visit); };
+  if (!is_unchanged(groups_seen_, walk)) {
+    read_groups(groups);
+    groups_seen_ = snapshot_of(walk);
+    params_.assign(groups_seen_.begin(), groups_seen_.end());
+    std::erase_if(params_, [](py::handle object) { return object.is_none(); });
+    states_seen_.clear();
+  }
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    reader_.read(groups[g], core().groups[g], known_options_[g]);
+  }
+}
+
+void Mirror::read_groups(const py::list& groups) {
+  if (core().placement) {
+    detail::refuse("this optimizer is ", core().placement->description(),
+                   ", so its parameters cannot change");
+  }
+  std::vector<ParamGroup> read;
+  std::size_t count = 0;
+  for (const py::handle dict : groups) {
+    read.push_back(reader_.group_from(dict));
+    count += read.back().params.size();
+  }
+  detail::check_groups(read);
+  core().groups = std::move(read);
+  core().states.assign(count, {});
+  known_options_.assign(groups.size(), {});
+}
+
+void Mirror::pull(py::handle source) {
+  pull_groups(source);
+  const py::dict states = states_of(source);
+  const auto walk = [&](const auto& visit) { walk_states(states, visit); };
+  if (!is_unchanged(states_seen_, walk)) {
+    read_states(states);
+    states_seen_ = snapshot_of(walk);
+  }
+}
+
+void Mirror::read_states(const py::dict& states) {
+  std::unordered_map<PyObject*, py::handle> by_param;
+  for (const auto& [param, state] : states) {
+    by_param.emplace(param.ptr(), state);
+  }
+  std::vector<detail::ParamState> read(params_.size());
+  core().for_each_param(
+      [&](const ParamGroup& group, std::size_t index, const at::Tensor&) {
+        if (const auto found = by_param.find(params_[index].ptr());
+            found != by_param.end()) {
+          const detail::ErasedRule& rule = group.rule.erased();
+          read[index] = detail::ParamState::from_named(
+              rule, read_state(rule, found->second), index);
+        }
+      });
+  core().states = std::move(read);
+}
+
+void Mirror::publish(py::handle source) {
+  if (std::ranges::none_of(core().states, &detail::ParamState::renewed)) {
+    return;
+  }
+  const py::dict states = states_of(source);
+  core().for_each_param(
+      [&](const ParamGroup& group, std::size_t index, const at::Tensor&) {
+        if (detail::ParamState& state = core().states[index]; state.renewed) {
+          write_state(group.rule.erased(), state,
+                      states.attr("setdefault")(params_[index], py::dict()));
+          state.renewed = false;
+        }
+      });
+  states_seen_.clear();
+}
+
+}  // namespace costep::python

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "bindings/optim/convert.h"
+#include "costep/optim/core.h"
+#include "costep/optim/optimizer.h"
+
+namespace costep::python {
+
+/// The objects that a walk over Python containers met, in order. Holding them
+/// keeps their addresses from being reused, so a later walk can tell whether
+/// anything was replaced by comparing addresses alone.
+using Snapshot = std::vector<py::object>;
+
+/// A C++ optimizer that follows a Python one.
+///
+/// Schedulers, checkpoint libraries and users edit `param_groups` and `state`
+/// freely, so those dicts are the truth. Before each use the mirror reads the
+/// options again, and the rest if any object was replaced. After it, it puts
+/// the tensors that the step created into `state`. Both sides share tensors.
+class Mirror {
+ public:
+  explicit Mirror(const std::string& rule);
+
+  Optimizer& optimizer() { return optimizer_; }
+  detail::OptimizerCore& core() { return *optimizer_.core(); }
+
+  /// Takes the optimizer's lock. Its holder may be waiting for the GIL, so this
+  /// waits without it.
+  std::unique_lock<std::recursive_mutex> lock();
+
+  /// Brings the groups and their options up to date with `source`.
+  void pull_groups(py::handle source);
+
+  /// Brings the groups and the state up to date with `source`.
+  void pull(py::handle source);
+
+  /// Puts new state into `source`.
+  void publish(py::handle source);
+
+ private:
+  void read_groups(const py::list& groups);
+  void read_states(const py::dict& states);
+
+  OptionReader reader_;
+  Optimizer optimizer_{std::vector<ParamGroup>{}};
+  std::vector<std::vector<OptionValue>> known_options_;  // of each group
+  std::vector<py::handle> params_;  // owned by groups_seen_
+  Snapshot groups_seen_;
+  Snapshot states_seen_;
+};
+
+}  // namespace costep::python

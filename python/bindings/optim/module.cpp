@@ -1,0 +1,149 @@
+// costep._optim: the C++ half of costep.optim.
+
+#include <pybind11/stl.h>
+
+#include "bindings/optim/mirror.h"
+#include "costep/optim/in_backward.h"
+
+namespace costep::python {
+namespace {
+
+/// Runs `update` without the GIL, between a pull and a publication. Returns the
+/// gradient norm, if the step took one.
+std::optional<double> run_step(Mirror& mirror, py::handle source,
+                               const auto& update) {
+  const auto lock = mirror.lock();
+  mirror.pull(source);
+  StepResult result;
+  {
+    const py::gil_scoped_release released;
+    result = update(mirror.optimizer());
+  }
+  mirror.publish(source);
+  return result.grad_norm;
+}
+
+std::optional<double> step(Mirror& mirror, py::handle source,
+                           double grad_scale) {
+  return run_step(mirror, source, [&](Optimizer& optimizer) {
+    return optimizer.step({.grad_scale = grad_scale});
+  });
+}
+
+std::optional<double> apply_gradients(Mirror& mirror, py::handle source,
+                                      const py::iterable& gradients) {
+  std::vector<at::Tensor> grads;
+  for (const py::handle grad : gradients) {
+    grads.push_back(tensor_or_none(grad, "a gradient"));
+  }
+  return run_step(mirror, source, [&](Optimizer& optimizer) {
+    return optimizer.apply_gradients(grads);
+  });
+}
+
+void zero_grad(Mirror& mirror, py::handle source, bool set_to_none) {
+  const auto lock = mirror.lock();
+  mirror.pull_groups(source);
+  std::optional<py::gil_scoped_release> released;
+  if (!set_to_none) {  // dropping a gradient that Python has seen takes the GIL
+    released.emplace();
+  }
+  mirror.optimizer().zero_grad(set_to_none);
+}
+
+void create_state(Mirror& mirror, py::handle source) {
+  const auto lock = mirror.lock();
+  mirror.pull(source);
+  std::vector<detail::ParamState>& states = mirror.core().states;
+  mirror.core().for_each_param(
+      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
+        states[index] = states[index].completed(group, param, index);
+      });
+  mirror.publish(source);
+}
+
+/// The placement holds `source`, which holds the mirror, so all three live
+/// until leave_backward().
+void enter_backward(Mirror& mirror, const py::object& source,
+                    std::int64_t accumulation_steps) {
+  const auto held = share(source);
+  const auto before = [&mirror, held] {
+    const py::gil_scoped_acquire gil;
+    const auto lock = mirror.lock();
+    mirror.pull(*held);
+  };
+  const auto after = [&mirror, held] {
+    const py::gil_scoped_acquire gil;
+    const auto lock = mirror.lock();
+    mirror.publish(*held);
+    held->attr("_opt_called") = true;  // what schedulers ask about
+  };
+  const auto lock = mirror.lock();
+  mirror.pull(source);
+  detail::place_in_backward(mirror.optimizer().core(), {accumulation_steps},
+                            {before, after});
+}
+
+void leave_backward(Mirror& mirror) {
+  const auto lock = mirror.lock();
+  remove_optimizer_from_backward(mirror.optimizer());
+}
+
+std::vector<ParamGroup> checked_groups(const std::string& rule,
+                                       const py::list& dicts) {
+  const OptionReader reader(AnyRule::named(rule));
+  std::vector<ParamGroup> groups;
+  for (const py::handle dict : dicts) {
+    groups.push_back(reader.group_from(dict));
+  }
+  detail::check_groups(groups);
+  return groups;
+}
+
+py::list restore(const std::string& rule, const py::list& dicts,
+                 const py::list& saved) {
+  py::list restored;
+  for (const ParamGroup& group : checked_groups(rule, dicts)) {
+    for (const at::Tensor& param : group.params) {
+      const std::size_t index = restored.size();
+      const NamedTensors tensors =
+          read_state(group.rule.erased(), saved[index]);
+      const py::dict state = saved[index].attr("copy")();
+      write_state(group.rule.erased(),
+                  detail::ParamState::restored(group, param, tensors, index),
+                  state);
+      restored.append(state);
+    }
+  }
+  return restored;
+}
+
+std::vector<std::string_view> instruction_sets() {
+  std::vector<std::string_view> names;
+  for (const kernels::Isa isa : kernels::supported_isas()) {
+    names.push_back(kernels::name_of(isa));
+  }
+  return names;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_optim, module) {
+  translate_errors();
+  py::class_<Mirror>(module, "Mirror")
+      .def(py::init<std::string>())
+      .def("step", &step)
+      .def("apply_gradients", &apply_gradients)
+      .def("zero_grad", &zero_grad)
+      .def("create_state", &create_state)
+      .def("enter_backward", &enter_backward)
+      .def("leave_backward", &leave_backward);
+  module.def("check_groups",
+             [](const std::string& rule, const py::list& dicts) {
+               checked_groups(rule, dicts);
+             });
+  module.def("restore", &restore);
+  module.def("instruction_sets", &instruction_sets);
+}
+
+}  // namespace costep::python

@@ -1,0 +1,31 @@
+"""Optimizers that drop in for `torch.optim`, each one fused pass in C++."""
+
+from torch.optim import lr_scheduler
+
+from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
+from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
+from costep.optim._functional import as_functional_optim
+from costep.optim._in_backward import (
+    InBackwardHandle,
+    apply_optimizer_in_backward,
+)
+from costep.optim._optimizer import Optimizer
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "InBackwardHandle",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "apply_optimizer_in_backward",
+    "as_functional_optim",
+    "lr_scheduler",
+]

@@ -1,0 +1,66 @@
+"""Finds costep's twin of a torch.optim class."""
+
+from typing import Any
+
+import torch
+
+from costep._errors import UsageError
+from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
+from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
+from costep.optim._optimizer import Optimizer
+
+_TWINS: dict[type, type[Optimizer]] = {
+    getattr(torch.optim, twin.__name__): twin
+    for twin in (
+        Adadelta,
+        Adagrad,
+        Adam,
+        Adamax,
+        AdamW,
+        NAdam,
+        RAdam,
+        RMSprop,
+        Rprop,
+        SGD,
+        SparseAdam,
+    )
+}
+
+
+def twin_of(optimizer_class: type) -> type[Optimizer] | None:
+    """The costep class that computes what `optimizer_class` does, if any.
+
+    A subclass of a `torch.optim` class has none, since it may change the rule.
+    """
+    if issubclass(optimizer_class, Optimizer):
+        return optimizer_class
+    return _TWINS.get(optimizer_class)
+
+
+def require_twin(optimizer_class: type) -> type[Optimizer]:
+    """Like `twin_of`, but refuses a class that has no twin."""
+    twin = twin_of(optimizer_class)
+    if twin is None:
+        names = ", ".join(known.__name__ for known in _TWINS)
+        raise UsageError(
+            f"costep has no rule for {optimizer_class.__module__}."
+            f"{optimizer_class.__qualname__}; it has torch.optim's {names}"
+        )
+    return twin
+
+
+def as_functional_optim(
+    optim_cls: type, *args: Any, **kwargs: Any
+) -> Optimizer:
+    """The costep twin of a `torch.optim` class, with no parameters yet.
+
+    The other arguments are its options. Parameters join through `step_param`
+    or `add_param_group`.
+
+    >>> optimizer = as_functional_optim(torch.optim.SGD, lr=0.5)
+    >>> weight = torch.ones(2)
+    >>> optimizer.step_param(weight, torch.tensor([1.0, 2.0]))
+    >>> weight.tolist()
+    [0.5, 0.0]
+    """
+    return require_twin(optim_cls)([{"params": []}], *args, **kwargs)

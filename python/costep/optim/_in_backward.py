@@ -1,0 +1,59 @@
+"""Runs an optimizer inside the backward pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from costep.optim._functional import require_twin
+from costep.optim._optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class InBackwardHandle:
+    """What `apply_optimizer_in_backward` returns.
+
+    Attributes:
+        optimizer: For schedulers and state. Its `step()` applies what has
+            accumulated so far, and its `zero_grad()` discards that.
+    """
+
+    optimizer: Optimizer
+
+    def remove(self) -> None:
+        """Stop updating in backward; the optimizer becomes an ordinary one."""
+        self.optimizer._mirror.leave_backward()
+
+
+def apply_optimizer_in_backward(
+    optimizer_class: type,
+    params: ParamsT,
+    optimizer_kwargs: dict[str, Any],
+    *,
+    accumulation_steps: int = 1,
+) -> InBackwardHandle:
+    """Update each parameter as its gradient arrives, and free that gradient.
+
+    Call it again for other parameters and another optimizer. The optimizer and
+    its parameters stay alive until the handle's `remove()`, whether or not the
+    handle is kept.
+
+    Args:
+        optimizer_class: A class of `costep.optim`, or its `torch.optim` twin.
+        params: Parameters or parameter groups.
+        optimizer_kwargs: The optimizer's options, except `max_grad_norm`.
+        accumulation_steps: How many backward passes make one update.
+
+    >>> import torch
+    >>> weight = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> handle = apply_optimizer_in_backward(
+    ...     torch.optim.SGD, [weight], {"lr": 0.25}
+    ... )
+    >>> weight.square().sum().backward()
+    >>> weight.tolist(), weight.grad
+    ([0.5, 1.0], None)
+    >>> handle.remove()
+    """
+    optimizer = require_twin(optimizer_class)(params, **optimizer_kwargs)
+    optimizer._mirror.enter_backward(optimizer, accumulation_steps)
+    return InBackwardHandle(optimizer)

@@ -1,0 +1,186 @@
+"""The base class: torch.optim's interface over the C++ optimizer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch.optim.optimizer import ParamsT, StateDict
+
+from costep import _optim
+from costep._errors import UsageError
+
+_Loss = TypeVar("_Loss")
+
+# The options that torch.optim lacks, with the values that turn them off.
+_EXTRAS = {"max_grad_norm": None, "master_weights": False}
+
+
+@dataclass
+class _Restored:
+    """Hides loaded state from PyTorch, which would round it to half."""
+
+    state: dict[str, Any]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """The base class of costep's optimizers.
+
+    Each follows its namesake in `torch.optim`, and exchanges state with it.
+    `foreach` and `fused` change nothing; `capturable` and `differentiable` are
+    refused. There are two more options, for the optimizer or for a group:
+
+    - `max_grad_norm` clips inside the update, by the norm over all groups that
+      set it, and leaves `.grad` as it is.
+    - `master_weights` keeps the state, and a copy of each float16 or bfloat16
+      parameter, in float32.
+
+    Attributes:
+        grad_norm: The norm before clipping in the last update, or None.
+    """
+
+    _rule: ClassVar[str]
+    grad_norm: float | None = None
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        _optim.check_groups(self._rule, [{**defaults, "params": []}])
+        super().__init__(params, defaults)
+
+    @cached_property
+    def _mirror(self) -> _optim.Mirror:
+        return _optim.Mirror(self._rule)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # GradScaler refuses to unscale float16 gradients itself. Otherwise it
+        # may, since some trainers will not clip for an optimizer that unscales.
+        return any(group.get("master_weights") for group in self.param_groups)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Update each parameter that has a `.grad`.
+
+        `closure` is called first, with gradients enabled, and its result is
+        returned.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these two for the length of its call.
+        if not getattr(self, "found_inf", False):
+            scale = getattr(self, "grad_scale", None)
+            factor = 1 if scale is None else 1 / float(scale)
+            self.grad_norm = self._mirror.step(self, factor)
+        return loss
+
+    @torch._disable_dynamo
+    def apply_gradients(self, grads: Iterable[torch.Tensor | None]) -> None:
+        """Update from one gradient per parameter, and leave `.grad` alone.
+
+        Gradients follow the order of the parameters, group after group. None
+        skips a parameter. Step hooks do not run.
+
+        >>> from costep.optim import SGD
+        >>> a, b = torch.ones(2), torch.ones(2)
+        >>> SGD([a, b], lr=0.5).apply_gradients([torch.ones(2), None])
+        >>> a, b
+        (tensor([0.5000, 0.5000]), tensor([1., 1.]))
+        """
+        self.grad_norm = self._mirror.apply_gradients(self, grads)
+        self._opt_called = True  # what schedulers ask about
+
+    def step_param(
+        self, param: torch.Tensor, grad: torch.Tensor | None
+    ) -> None:
+        """Update one parameter, which joins the last group if it is new."""
+        params = [p for group in self.param_groups for p in group["params"]]
+        grads = [grad if p is param else None for p in params]
+        if any(p is param for p in params):
+            self.apply_gradients(grads)
+            return
+        self.param_groups[-1]["params"].append(param)
+        try:
+            self.apply_gradients([*grads, grad])
+        except Exception:
+            self.param_groups[-1]["params"].pop()
+            raise
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop each `.grad`, or fill it with zeros."""
+        self._mirror.zero_grad(self, set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with options that replace the optimizer's own."""
+        super().add_param_group(param_group)
+        try:
+            _optim.check_groups(self._rule, self.param_groups[-1:])
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Copy in a state of this optimizer or of its twin in `torch.optim`.
+
+        The saved options win. `max_grad_norm` and `master_weights` keep their
+        values where the state does not name them.
+        """
+        # As the last hook it sees what the user's hooks made of the state.
+        with self.register_load_state_dict_pre_hook(_restore):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for param, value in self.state.items():
+            if isinstance(value, _Restored):
+                self.state[param] = value.state
+
+
+def _options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of the groups, from a constructor's `locals()`."""
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name not in ("self", "params", "__class__")
+        and (name not in _EXTRAS or value is not _EXTRAS[name])
+    }
+
+
+def _restore(optimizer: Any, saved: StateDict) -> StateDict:
+    """Check a saved state, and lay its tensors out like the parameters."""
+    ours = [len(group["params"]) for group in optimizer.param_groups]
+    theirs = [len(group["params"]) for group in saved["param_groups"]]
+    if ours != theirs:
+        raise UsageError(
+            f"the saved groups hold {theirs} parameters, "
+            f"but the optimizer's hold {ours}"
+        )
+    groups, live = [], []
+    for old, new in zip(
+        optimizer.param_groups, saved["param_groups"], strict=True
+    ):
+        # Checkpoints of older PyTorch versions lack the newer flags.
+        group = {k: False for k, v in old.items() if isinstance(v, bool)}
+        group |= {name: old[name] for name in _EXTRAS if name in old} | new
+        if group.get("capturable"):  # says how it ran, not what it computed
+            group["capturable"] = False
+        if optimizer._rule == "AdamW":
+            group["decoupled_weight_decay"] = True
+        groups.append(group)
+        live.append({**group, "params": old["params"]})
+    keys = [key for group in groups for key in group["params"]]
+    states = [saved["state"].get(key, {}) for key in keys]
+    restored = _optim.restore(optimizer._rule, live, states)
+    state = dict(saved["state"])
+    for key, value in zip(keys, restored, strict=True):
+        if key in state:
+            state[key] = _Restored(value)
+    return {**saved, "state": state, "param_groups": groups}

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from costep import _optim
+from tests.optim.rules import RULES
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=RULES, ids=str)
+def rule(request):
+    return request.param
+
+
+@pytest.fixture(params=[*_optim.instruction_sets(), "aten"])
+def isa(request, monkeypatch):
+    """Each build of the kernels, and the ATen path that other devices take."""
+    monkeypatch.setenv("COSTEP_ISA", request.param)
+    return request.param
