@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include <limits>
 #include <span>
 #include <tuple>
 
@@ -14,6 +16,9 @@ void update(const Rule& rule, Isa isa, Format format, double scale,
             std::span<const Span> spans) {
   constexpr std::size_t kSlots = std::tuple_size_v<decltype(rule.slots())>;
   static_assert(kSlots <= kMaxSlots, "the rule has more than kMaxSlots slots");
+  if (std::isnan(scale)) {
+    scale = std::numeric_limits<double>::quiet_NaN();  // see Lanes::kEvenOdd
+  }
   with_types(format, [&]<class P, class S>(P, S) {
     using T = Compute<P>;
     for (std::size_t next = 0; next < spans.size();) {

@@ -24,20 +24,11 @@ using Tensors = std::vector<at::Tensor>;
 /// The most elements that are staged at a time, so that they stay in cache.
 constexpr std::int64_t kSlab = 65536;
 
-constexpr DispatchKeySet kHarmless =
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-    c10::autocast_dispatch_keyset;
-
-/// Whether the values of `tensor` are the bytes at its address.
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.key_set() - kHarmless == DispatchKeySet(DispatchKey::CPU);
-}
-
 /// Whether a copy of `tensor` would be plain.
 bool is_stageable(const at::Tensor& tensor) {
   constexpr DispatchKeySet kLazy{DispatchKey::Conjugate, DispatchKey::Negative,
                                  DispatchKey::ZeroTensor};
-  return tensor.key_set() - kHarmless - kLazy ==
+  return tensor.key_set() - kHarmlessKeys - kLazy ==
          DispatchKeySet(DispatchKey::CPU);
 }
 

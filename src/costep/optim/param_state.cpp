@@ -1,12 +1,16 @@
 #include "costep/optim/param_state.h"
 
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <memory>
 
 #include "costep/error.h"
+#include "costep/optim/operands.h"
 
 namespace costep::detail {
 namespace {
@@ -44,6 +48,23 @@ bool matches(const at::Tensor& tensor, const at::Tensor& param,
          tensor.layout() == at::kStrided;
 }
 
+/// An uninitialised tensor laid out like `param`. Each step streams through all
+/// of it, so a large one asks for huge pages, which spare address translation.
+at::Tensor allocate_like(const at::Tensor& param, c10::ScalarType dtype) {
+  at::Tensor tensor = at::empty_like(param, dtype);
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  if (is_plain(tensor)) {
+    void* start = tensor.mutable_data_ptr();
+    std::size_t bytes = tensor.nbytes();
+    if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+      madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    }
+  }
+#endif
+  return tensor;
+}
+
 at::Tensor copy_number(const at::Tensor& tensor, const char* name,
                        std::size_t index) {
   if (tensor.numel() != 1) {
@@ -70,7 +91,7 @@ at::Tensor copy_like(const at::Tensor& tensor, const at::Tensor& param,
            tensor.scalar_type(), ", but the parameter is ",
            param.scalar_type());
   }
-  return at::empty_like(param, dtype)
+  return allocate_like(param, dtype)
       .copy_(tensor.is_sparse() ? tensor.to_dense() : tensor);
 }
 
@@ -115,10 +136,10 @@ ParamState ParamState::completed(const ParamGroup& group,
     if (slots[k].defined()) {
       next.slots[k] = copy_like(slots[k], param, dtype, slot.name, index);
     } else if (param.is_complex()) {
-      next.slots[k] =
-          at::full_like(param, c10::complex(slot.initial, slot.initial), dtype);
+      next.slots[k] = allocate_like(param, dtype)
+                          .fill_(c10::complex(slot.initial, slot.initial));
     } else {
-      next.slots[k] = at::full_like(param, slot.initial, dtype);
+      next.slots[k] = allocate_like(param, dtype).fill_(slot.initial);
     }
   }
   if (dtype == param.scalar_type()) {

@@ -42,8 +42,8 @@ COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
                                                 std::int64_t size) {
   constexpr std::int64_t kLanes = VecFor<S>::kLanes;
   std::int64_t at = 0;
-  for (; at + 4 * kLanes <= size; at += 4 * kLanes) {
-    sum_vectors<S, 4>(sources, targets, divisor, at, kLanes);
+  for (; at + 2 * kLanes <= size; at += 2 * kLanes) {
+    sum_vectors<S, 2>(sources, targets, divisor, at, kLanes);
   }
   for (; at < size; at += kLanes) {
     sum_vectors<S, 1>(sources, targets, divisor, at, size - at);
@@ -51,7 +51,7 @@ COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
 }
 
 /// The squared norm of `scale` times the sum of the copies of `from`. Partial
-/// sums are 64 bytes wide on every instruction set, so all give the same bits.
+/// sums are 128 bytes wide on every instruction set, so all give the same bits.
 template <class S>
 COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
                                                            const S* from,
@@ -76,7 +76,7 @@ COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
     }
     for (const V& sums : partial) {
       for (std::int64_t lane = 0; lane < V::kLanes; ++lane) {
-        total += sums.raw[lane];
+        total += sums[lane];
       }
     }
   }

@@ -1,12 +1,14 @@
 // The SIMD number type, with loads and stores for every storage type.
 // targets.h includes this once per instruction set, inside its namespace.
 
-/// kBytes bytes of T, which is float or double.
+/// Two registers of T, which is float or double. Against one, that halves the
+/// branches of a loop and overlaps two chains of square roots and divisions.
 template <class T>
 struct Vec {
   using Raw = std::conditional_t<std::is_same_v<T, float>, Floats, Doubles>;
   using Bits = decltype(Raw{} < Raw{});
-  static constexpr std::int64_t kLanes = kBytes / sizeof(T);
+  static constexpr std::int64_t kHalf = kBytes / sizeof(T);
+  static constexpr std::int64_t kLanes = 2 * kHalf;
 
   // A rule is compiled without this instruction set, and would pass a trivial
   // wrapper in other registers than these functions expect. The user-provided
@@ -14,70 +16,97 @@ struct Vec {
   // unoptimized builds: otherwise the loop inlines everything.
   // NOLINTBEGIN(modernize-use-equals-default, *-explicit-*)
   struct Mask {
-    Bits bits;
-    COSTEP_TARGET explicit Mask(const Bits& value) : bits(value) {}
-    COSTEP_TARGET Mask(const Mask& other) : bits(other.bits) {}
+    Bits low, high;
+    COSTEP_TARGET Mask(const Bits& first, const Bits& second)
+        : low(first), high(second) {}
+    COSTEP_TARGET Mask(const Mask& other) : low(other.low), high(other.high) {}
   };
 
-  Raw raw;
+  Raw low, high;
 
-  COSTEP_TARGET Vec(T value = 0) : raw(value - Raw{}) {}
-  COSTEP_TARGET explicit Vec(const Raw& value) : raw(value) {}
-  COSTEP_TARGET Vec(const Vec& other) : raw(other.raw) {}
+  COSTEP_TARGET Vec(T value = 0) : low(value - Raw{}), high(low) {}
+  COSTEP_TARGET Vec(const Raw& first, const Raw& second)
+      : low(first), high(second) {}
+  COSTEP_TARGET Vec(const Vec& other) : low(other.low), high(other.high) {}
   // NOLINTEND(modernize-use-equals-default, *-explicit-*)
 
   // NOLINTNEXTLINE(modernize-use-equals-default, *-self-assignment)
   COSTEP_TARGET Vec& operator=(const Vec& other) {
-    raw = other.raw;
+    low = other.low;
+    high = other.high;
     return *this;
   }
 
-  COSTEP_TARGET friend Vec operator+(const Vec& a, const Vec& b) {
-    return Vec(a.raw + b.raw);
-  }
-  COSTEP_TARGET friend Vec operator-(const Vec& a, const Vec& b) {
-    return Vec(a.raw - b.raw);
-  }
-  COSTEP_TARGET friend Vec operator*(const Vec& a, const Vec& b) {
-    return Vec(a.raw * b.raw);
-  }
-  COSTEP_TARGET friend Vec operator/(const Vec& a, const Vec& b) {
-    return Vec(a.raw / b.raw);
-  }
-  COSTEP_TARGET friend Vec operator-(const Vec& a) { return Vec(-a.raw); }
-  COSTEP_TARGET friend Mask operator<(const Vec& a, const Vec& b) {
-    return Mask(a.raw < b.raw);
-  }
-  COSTEP_TARGET friend Mask operator>(const Vec& a, const Vec& b) {
-    return Mask(a.raw > b.raw);
-  }
-  COSTEP_TARGET friend Mask operator==(const Vec& a, const Vec& b) {
-    return Mask(a.raw == b.raw);
-  }
-  COSTEP_TARGET friend Vec where(const Mask& mask, const Vec& a, const Vec& b) {
-    return Vec(mask.bits ? a.raw : b.raw);
-  }
-  COSTEP_TARGET friend Vec sqrt(const Vec& a) { return Vec(root(a.raw)); }
-  COSTEP_TARGET friend Vec abs(const Vec& a) {
-    return Vec(reinterpret_cast<Raw>(reinterpret_cast<Bits>(a.raw) &
-                                     ~reinterpret_cast<Bits>(-Raw{})));
+  COSTEP_TARGET T operator[](std::int64_t lane) const {
+    return lane < kHalf ? low[lane] : high[lane - kHalf];
   }
 
-  // Like torch.maximum and torch.minimum, these pass on a NaN from either side.
+  COSTEP_TARGET friend Vec operator+(const Vec& a, const Vec& b) {
+    return {a.low + b.low, a.high + b.high};
+  }
+  COSTEP_TARGET friend Vec operator-(const Vec& a, const Vec& b) {
+    return {a.low - b.low, a.high - b.high};
+  }
+  COSTEP_TARGET friend Vec operator*(const Vec& a, const Vec& b) {
+    return {a.low * b.low, a.high * b.high};
+  }
+  COSTEP_TARGET friend Vec operator/(const Vec& a, const Vec& b) {
+    return {a.low / b.low, a.high / b.high};
+  }
+  COSTEP_TARGET friend Vec operator-(const Vec& a) { return {-a.low, -a.high}; }
+  COSTEP_TARGET friend Mask operator<(const Vec& a, const Vec& b) {
+    return {a.low < b.low, a.high < b.high};
+  }
+  COSTEP_TARGET friend Mask operator>(const Vec& a, const Vec& b) {
+    return b < a;
+  }
+  COSTEP_TARGET friend Mask operator==(const Vec& a, const Vec& b) {
+    return {a.low == b.low, a.high == b.high};
+  }
+  COSTEP_TARGET friend Vec where(const Mask& mask, const Vec& a, const Vec& b) {
+    return {mask.low ? a.low : b.low, mask.high ? a.high : b.high};
+  }
+  COSTEP_TARGET friend Vec sqrt(const Vec& a) {
+    return {root(a.low), root(a.high)};
+  }
+  COSTEP_TARGET friend Vec abs(const Vec& a) {
+    const Bits keep = ~reinterpret_cast<Bits>(-Raw{});
+    return {reinterpret_cast<Raw>(reinterpret_cast<Bits>(a.low) & keep),
+            reinterpret_cast<Raw>(reinterpret_cast<Bits>(a.high) & keep)};
+  }
+
+  // Like torch.maximum and torch.minimum, these pass on a NaN from either side:
+  // only a NaN differs from itself.
+  // NOLINTBEGIN(misc-redundant-expression)
   COSTEP_TARGET friend Vec max(const Vec& a, const Vec& b) {
-    return Vec(a.raw != a.raw ? a.raw : (a.raw > b.raw ? a.raw : b.raw));
+    return where(a == a, where(a > b, a, b), a);
   }
   COSTEP_TARGET friend Vec min(const Vec& a, const Vec& b) {
-    return Vec(a.raw != a.raw ? a.raw : (a.raw < b.raw ? a.raw : b.raw));
+    return where(a == a, where(a < b, a, b), a);
   }
+  // NOLINTEND(misc-redundant-expression)
 };
 
 /// The vector that computes on values stored as S.
 template <class S>
 using VecFor = Vec<Compute<S>>;
 
+/// Which elements the two registers of a Vec hold.
+enum class Lanes : std::uint8_t {
+  kInOrder,
+  /// The even and the odd ones, so that bfloat16 needs no shuffle. Stores also
+  /// assume that any NaN has an empty lower half, as one from bfloat16 does.
+  kEvenOdd,
+};
+
+/// `x` with its upper halves rounded to the nearest bfloat16, ties to even.
+COSTEP_TARGET inline Words round_upper(const Floats& x) {
+  const auto bits = reinterpret_cast<Words>(x);
+  return bits + 0x7fff + ((bits >> 16) & 1);
+}
+
 /// Reads `count` elements, at most one vector; further lanes are zero.
-template <class S>
+template <Lanes kOrder = Lanes::kInOrder, class S>
 COSTEP_TARGET VecFor<S> load(const S* from, std::int64_t count) {
   using V = VecFor<S>;
   std::array<S, V::kLanes> padded;
@@ -86,32 +115,51 @@ COSTEP_TARGET VecFor<S> load(const S* from, std::int64_t count) {
     std::memcpy(padded.data(), from, count * sizeof(S));
     from = padded.data();
   }
-  if constexpr (std::is_same_v<S, c10::BFloat16>) {
-    return V(reinterpret_cast<Floats>(load_shorts(from) << 16));
+  if constexpr (kOrder == Lanes::kEvenOdd) {
+    Words words;
+    std::memcpy(&words, from, kBytes);
+    return {reinterpret_cast<Floats>(words << 16),
+            reinterpret_cast<Floats>(words & 0xffff0000)};
+  } else if constexpr (std::is_same_v<S, c10::BFloat16>) {
+    return {reinterpret_cast<Floats>(load_shorts(from) << 16),
+            reinterpret_cast<Floats>(load_shorts(from + V::kHalf) << 16)};
   } else if constexpr (std::is_same_v<S, c10::Half>) {
-    return V(load_halves(from));
+    return {load_halves(from), load_halves(from + V::kHalf)};
   } else {
-    typename V::Raw raw;
-    std::memcpy(&raw, from, sizeof raw);
-    return V(raw);
+    typename V::Raw low;
+    typename V::Raw high;
+    std::memcpy(&low, from, kBytes);
+    std::memcpy(&high, from + V::kHalf, kBytes);
+    return {low, high};
   }
 }
 
-/// Writes the first `count` lanes, rounded to the nearest S, ties to even.
+/// Writes one register, rounded to the nearest S, ties to even.
 template <class S>
+COSTEP_TARGET void store_register(S* to, const typename VecFor<S>::Raw raw) {
+  if constexpr (std::is_same_v<S, c10::BFloat16>) {
+    // NOLINTNEXTLINE(misc-redundant-expression): finds NaNs
+    store_shorts(to, raw != raw ? Words{} + 0x7fc0 : round_upper(raw) >> 16);
+  } else if constexpr (std::is_same_v<S, c10::Half>) {
+    store_halves(to, raw);
+  } else {
+    std::memcpy(to, &raw, kBytes);
+  }
+}
+
+/// Writes `count` elements, at most one vector.
+template <Lanes kOrder = Lanes::kInOrder, class S>
 COSTEP_TARGET void store(S* to, const VecFor<S>& value, std::int64_t count) {
   using V = VecFor<S>;
   std::array<S, V::kLanes> padded;
   S* whole = count < V::kLanes ? padded.data() : to;
-  const typename V::Raw raw = value.raw;
-  if constexpr (std::is_same_v<S, c10::BFloat16>) {
-    const auto bits = reinterpret_cast<Words>(raw);
-    const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    store_shorts(whole, raw != raw ? Words{} + 0x7fc0 : rounded);
-  } else if constexpr (std::is_same_v<S, c10::Half>) {
-    store_halves(whole, raw);
+  if constexpr (kOrder == Lanes::kEvenOdd) {
+    const Words words =
+        (round_upper(value.low) >> 16) | (round_upper(value.high) & 0xffff0000);
+    std::memcpy(static_cast<void*>(whole), &words, kBytes);
   } else {
-    std::memcpy(whole, &raw, sizeof raw);
+    store_register(whole, value.low);
+    store_register(whole + V::kHalf, value.high);
   }
   if (count < V::kLanes) {
     std::memcpy(to, whole, count * sizeof(S));
@@ -119,12 +167,12 @@ COSTEP_TARGET void store(S* to, const VecFor<S>& value, std::int64_t count) {
 }
 
 /// The sum of the copies at `from`, in their order.
-template <class S>
+template <Lanes kOrder = Lanes::kInOrder, class S>
 COSTEP_TARGET VecFor<S> load_sum(const S* from, Copies copies,
                                  std::int64_t count) {
-  VecFor<S> sum = load(displace(from, copies[0]), count);
+  VecFor<S> sum = load<kOrder>(displace(from, copies[0]), count);
   for (std::size_t k = 1; k < copies.size(); ++k) {
-    sum = sum + load(displace(from, copies[k]), count);
+    sum = sum + load<kOrder>(displace(from, copies[k]), count);
   }
   return sum;
 }
