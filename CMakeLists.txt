@@ -42,6 +42,7 @@ target_compile_options(costep
   PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
   PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
 target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
+include(cmake/Gloo.cmake)
 include(cmake/Rpc.cmake OPTIONAL)
 
 file(GLOB sources CONFIGURE_DEPENDS tools/costep-run/*.cpp)

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include "costep/comm/deadline.h"
+
+namespace costep::detail {
+
+/// The state behind a Work.
+class Completion {
+ public:
+  using Callback = std::function<void(const std::exception_ptr&)>;
+
+  explicit Completion(Interrupt interrupt) : interrupt_(std::move(interrupt)) {}
+
+  /// If set, a waiter calls this instead of sleeping. It advances the call, and
+  /// returns within a slice.
+  std::function<void(const Completion&)> help;
+
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  int source() const { return source_; }
+
+  void finish(std::exception_ptr error, int source = -1);
+  void then(Callback callback);
+
+  /// Returns false if `limit` passes first; zero is no limit.
+  bool wait(std::chrono::milliseconds limit);
+
+ private:
+  Interrupt interrupt_;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::vector<Callback> callbacks_;
+  std::exception_ptr error_;
+  int source_ = -1;
+  std::atomic<bool> done_ = false;
+};
+
+}  // namespace costep::detail

@@ -1,0 +1,169 @@
+// Group's properties, jobs, messages and arena.
+
+#include "costep/comm/group.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ThreadLocalState.h>
+
+#include "costep/comm/group_state.h"
+#include "costep/comm/operands.h"
+
+namespace costep {
+
+using detail::Completion;
+using detail::Op;
+
+detail::GroupState& Group::state() const {
+  if (!state_) {
+    detail::refuse(
+        "this rank is not a member of the group; check is_member() first");
+  }
+  return *state_;
+}
+
+int Group::rank() const { return state().rank; }
+int Group::size() const { return state().size; }
+std::string_view Group::backend() const { return state().backend->name(); }
+bool Group::shares_memory() const { return backend() == "local"; }
+
+Counters Group::counters() const {
+  return {state().calls, state().bytes,
+          detail::Clock::duration(state().waited.load())};
+}
+
+std::chrono::milliseconds Group::timeout() const { return state().timeout; }
+
+void Group::set_timeout(std::chrono::milliseconds timeout) const {
+  if (timeout.count() < 0) {
+    detail::refuse("a timeout cannot be negative, but is ", timeout.count(),
+                   " ms");
+  }
+  state().timeout = timeout;
+}
+
+void Group::abort(const std::string& reason) const {
+  state().fail(c10::str("rank ", rank(), " aborted the group: ", reason));
+}
+
+Work Group::async(std::function<void(const Group&)> calls) const {
+  auto completion = std::make_shared<Completion>(state().options.interrupt);
+  // Only a profiler needs the caller's thread-local state, which is slow to
+  // copy.
+  std::shared_ptr<at::ThreadLocalState> caller;
+  if (at::hasCallbacks()) {
+    caller = std::make_shared<at::ThreadLocalState>();
+  }
+  auto job = [group = *this, completion, caller,
+              calls = std::move(calls)]() mutable {
+    std::exception_ptr error;
+    try {
+      std::optional<at::ThreadLocalStateGuard> guard;
+      if (caller) {
+        guard.emplace(*caller);
+      }
+      calls(group);
+    } catch (const CommError& failure) {
+      error = std::current_exception();
+      group.state_->fail(failure.what());
+    } catch (...) {
+      // Nobody may ever wait for this Work, and the peers are waiting now.
+      error =
+          group.state_->fail("an asynchronous call", std::current_exception());
+    }
+    calls = nullptr;
+    caller = nullptr;
+    std::exchange(completion, nullptr)->finish(error);
+  };
+  if (state_->turns->held_here()) {
+    job();  // a callback may wait for it, and would otherwise wait for itself
+  } else {
+    state_->turns->enqueue(std::move(job));
+  }
+  return Work(completion);
+}
+
+Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
+                     int tag) const {
+  const Op op = sending ? Op::kSend : Op::kRecv;
+  at::RecordFunction range(at::RecordScope::FUNCTION);
+  if (range.isActive()) {
+    range.before(c10::str("costep::", name_of(op)));
+  }
+  detail::Operands operands(op, size());
+  const bool anyone = !sending && peer == kAnySource && size() > 1;
+  if (!anyone && (peer < 0 || peer >= size() || peer == rank())) {
+    operands.refuse("the peer of rank ", rank(), " must be another of the ",
+                    size(), " ranks, but is ", peer);
+  }
+  if (tag < 0) {
+    operands.refuse("a tag cannot be negative, but is ", tag);
+  }
+  const detail::Piece piece =
+      sending ? operands.input(tensor) : operands.output(tensor);
+  state_->check(op);
+
+  auto completion = std::make_shared<Completion>(state_->options.interrupt);
+  detail::Transfer transfer{sending, piece, tensor.scalar_type(),
+                            peer,    tag,   timeout()};
+  transfer.done = [group = state_, completion,
+                   operands = std::optional(std::move(operands)),
+                   start = detail::Clock::now()](
+                      const std::exception_ptr& error, int source) mutable {
+    const Op kind = operands->signature.op;
+    if (!error) {
+      operands->finish();
+      group->count(operands->input_bytes, detail::Clock::now() - start);
+    }
+    operands.reset();
+    std::exchange(completion, nullptr)
+        ->finish(error ? group->fail(name_of(kind), error) : nullptr,
+                 kind == Op::kRecv ? source : -1);
+  };
+  state_->backend->start(std::move(transfer), *completion);
+  return Work(completion);
+}
+
+Work Group::isend(const at::Tensor& tensor, int destination, int tag) const {
+  return transfer(true, tensor, destination, tag);
+}
+
+Work Group::irecv(const at::Tensor& tensor, int source, int tag) const {
+  return transfer(false, tensor, source, tag);
+}
+
+void Group::send(const at::Tensor& tensor, int destination, int tag) const {
+  isend(tensor, destination, tag).wait();
+}
+
+int Group::recv(const at::Tensor& tensor, int source, int tag) const {
+  const Work work = irecv(tensor, source, tag);
+  work.wait();
+  return work.source();
+}
+
+SharedBlock Group::allocate(std::int64_t bytes) const {
+  constexpr std::int64_t kLargest = std::int64_t{1} << 48;
+  if (bytes < 0 || bytes > kLargest) {
+    detail::refuse("allocate: cannot allocate ", bytes, " bytes");
+  }
+  detail::Allocation memory;
+  state().run({.op = Op::kAllocate}, 0,
+              [&](detail::Backend& backend, detail::Call& call) {
+                memory = backend.allocate(call, bytes);
+              });
+  if (!memory.data) {
+    const at::Tensor own = detail::scratch(bytes).zero_();
+    memory = {{static_cast<std::byte*>(own.data_ptr()), [own](std::byte*) {}},
+              {0}};
+  }
+  return {std::move(memory.data), bytes, std::move(memory.copies)};
+}
+
+at::Tensor Group::zeros(at::IntArrayRef sizes, at::ScalarType dtype) const {
+  at::detail::check_size_nonnegative(sizes);
+  const auto bytes = at::detail::computeStorageNbytesContiguous(
+      sizes, c10::elementSize(dtype));
+  return allocate(static_cast<std::int64_t>(bytes)).tensor(0, sizes, dtype);
+}
+
+}  // namespace costep

@@ -1,0 +1,103 @@
+#include "costep/comm/group_state.h"
+
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+
+#include "costep/error.h"
+
+namespace costep::detail {
+
+GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
+                       std::optional<Store> store, GroupOptions options)
+    : rank(rank),
+      size(size),
+      options(std::move(options)),
+      store(std::move(store)),
+      backend(std::move(backend)),
+      timeout(this->options.timeout) {}
+
+GroupState::~GroupState() { turns->stop(); }
+
+void GroupState::in_turn(c10::function_ref<void()> body) {
+  if (turns->held_here()) {
+    body();
+    return;
+  }
+  // The calls ahead have deadlines. After an interrupt they end at once.
+  std::exception_ptr interrupted;
+  turns->take([&] {
+    try {
+      if (options.interrupt && !interrupted) {
+        options.interrupt();
+      }
+    } catch (...) {
+      interrupted = fail("a wait for earlier calls", std::current_exception());
+    }
+  });
+  const auto release = c10::make_scope_exit([&] { turns->give_back(); });
+  if (interrupted) {
+    std::rethrow_exception(interrupted);
+  }
+  body();
+}
+
+void GroupState::run(const Signature& signature, std::int64_t call_bytes,
+                     c10::function_ref<void(Backend&, Call&)> body) {
+  at::RecordFunction range(at::RecordScope::FUNCTION);
+  if (range.isActive()) {
+    range.before(c10::str("costep::", name_of(signature.op)));
+  }
+  in_turn([&] {
+    check(signature.op);
+    Call call{signature, ++collectives_, size, timeout, &options.interrupt};
+    try {
+      body(*backend, call);
+    } catch (...) {
+      std::rethrow_exception(fail(call.describe(), std::current_exception()));
+    }
+    count(call_bytes, call.waited);
+  });
+}
+
+void GroupState::fail(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failed_) {
+      reason_ = reason;
+      failed_ = true;
+    }
+  }
+  backend->abort(reason_);
+}
+
+std::exception_ptr GroupState::fail(const std::string& what,
+                                    const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const CommError& failure) {
+    // After an abort, the back end's own error is only a symptom.
+    fail(failure.what());
+    return std::make_exception_ptr(
+        CommError(c10::str(what, " failed on rank ", rank, ": ", reason_)));
+  } catch (...) {
+    const std::string message = message_of(error);
+    fail(c10::str("rank ", rank, " broke off ", what, ": ",
+                  message.substr(0, message.find('\n'))));
+    return error;
+  }
+}
+
+void GroupState::check(Op op) {
+  if (failed_) {
+    throw CommError(c10::str(name_of(op), " on rank ", rank,
+                             ": the group has failed earlier: ", reason_));
+  }
+}
+
+void GroupState::count(std::int64_t call_bytes, Clock::duration call_waited) {
+  calls.fetch_add(1, std::memory_order_relaxed);
+  bytes.fetch_add(call_bytes, std::memory_order_relaxed);
+  waited.fetch_add(call_waited.count(), std::memory_order_relaxed);
+}
+
+}  // namespace costep::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <optional>
+
+#include "costep/comm/backend.h"
+#include "costep/comm/options.h"
+#include "costep/comm/store.h"
+#include "costep/comm/turns.h"
+
+namespace costep::detail {
+
+/// The options, checked, with what the environment adds to them.
+GroupOptions resolve(GroupOptions options);
+
+/// What the handles of one rank's group share.
+class GroupState {
+ public:
+  GroupState(int rank, int size, std::unique_ptr<Backend> backend,
+             std::optional<Store> store, GroupOptions options);
+  GroupState(const GroupState&) = delete;
+  GroupState& operator=(const GroupState&) = delete;
+  ~GroupState();
+
+  /// Joins the ranks that meet at `store`, on the back end that suits where
+  /// they run. While it waits for them it calls `watch`, which may throw.
+  static std::shared_ptr<GroupState> connect(const Store& store, int rank,
+                                             int size, GroupOptions options,
+                                             const Interrupt& watch);
+
+  /// Runs `body` while no other call of this group runs.
+  void in_turn(c10::function_ref<void()> body);
+
+  /// Makes one collective call in its turn, and counts it. If `body` throws,
+  /// the group fails.
+  void run(const Signature& signature, std::int64_t bytes,
+           c10::function_ref<void(Backend&, Call&)> body);
+
+  /// Fails the group. The first reason is kept.
+  void fail(const std::string& reason);
+
+  /// Fails the group because `error` ended `what`, and returns the exception to
+  /// raise on this rank.
+  std::exception_ptr fail(const std::string& what,
+                          const std::exception_ptr& error);
+
+  /// Throws if the group has failed.
+  void check(Op op);
+
+  void count(std::int64_t call_bytes, Clock::duration call_waited);
+
+  const int rank;
+  const int size;
+  const GroupOptions options;
+  const std::optional<Store> store;  ///< where subgroups meet
+  const std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  const std::unique_ptr<Backend> backend;
+  std::atomic<std::chrono::milliseconds> timeout;
+  std::atomic<std::int64_t> calls = 0;
+  std::atomic<std::int64_t> bytes = 0;
+  std::atomic<Clock::rep> waited = 0;
+
+ private:
+  std::uint64_t collectives_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::mutex mutex_;
+  std::string reason_;
+};
+
+}  // namespace costep::detail

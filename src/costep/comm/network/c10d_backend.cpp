@@ -1,0 +1,279 @@
+#include "costep/comm/network/c10d_backend.h"
+
+#include <thread>
+
+#include "costep/comm/operands.h"
+
+namespace costep::detail {
+namespace {
+
+/// Bounds the memory in which a reduce-scatter collects the ranks' parts.
+constexpr std::int64_t kCollectBytes = 64 << 20;
+
+/// A tensor over `piece` that keeps its storage alive, because c10d may go on
+/// using it after we have given up waiting.
+at::Tensor tensor_of(const Piece& piece, at::ScalarType dtype = at::kByte) {
+  if (piece.bytes == 0) {
+    return at::empty({0}, dtype);
+  }
+  const auto storage =
+      c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(piece.storage);
+  return at::from_blob(
+      piece.data,
+      {piece.bytes / static_cast<std::int64_t>(c10::elementSize(dtype))},
+      [storage](void*) {}, at::TensorOptions(dtype));
+}
+
+/// Pieces as one tensor of bytes: themselves if they are consecutive, or else
+/// room for a copy.
+class Flat {
+ public:
+  explicit Flat(Pieces pieces) : pieces_(pieces) {
+    const std::optional<Piece> joined = join(pieces);
+    tensor = joined ? tensor_of(*joined) : scratch(total_bytes(pieces));
+    for (const Piece& piece : pieces) {
+      sizes.push_back(piece.bytes);
+    }
+  }
+
+  void pack() const {
+    for_places([](const Piece& piece, std::byte* place) {
+      copy_into({place, piece.bytes}, piece.data);
+    });
+  }
+
+  void unpack() const {
+    for_places([](const Piece& piece, const std::byte* place) {
+      copy_into(piece, place);
+    });
+  }
+
+  at::Tensor tensor;
+  std::vector<std::int64_t> sizes;
+
+ private:
+  void for_places(const auto& visit) const {
+    auto* place = static_cast<std::byte*>(tensor.data_ptr());
+    for (const Piece& piece : pieces_) {
+      visit(piece, place);
+      place += piece.bytes;
+    }
+  }
+
+  Pieces pieces_;
+};
+
+CommError failure_of(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return CommError(
+      c10::str("a peer has failed or cannot be reached: ",
+               own != nullptr ? own->what_without_backtrace() : error.what()));
+}
+
+/// The future of `work`, if its back end has futures.
+c10::intrusive_ptr<c10::ivalue::Future> future_of(c10d::Work& work) {
+  try {
+    return work.getFuture();
+  } catch (const c10::Error&) {
+    return nullptr;
+  }
+}
+
+bool is_plain_sum(const Call& call) {
+  const at::ScalarType dtype = call.signature.dtype;
+  return call.reduction().combine == kernels::Combine::kSum &&
+         (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kInt ||
+          dtype == at::kLong);
+}
+
+}  // namespace
+
+std::chrono::milliseconds c10d_timeout(std::chrono::milliseconds timeout) {
+  constexpr std::chrono::milliseconds kLongest = std::chrono::days(24);
+  return timeout.count() > 0 ? std::min(timeout, kLongest) : kLongest;
+}
+
+C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                         bool own_gloo)
+    : group_(std::move(group)),
+      rank_(group_->getRank()),
+      size_(group_->getSize()),
+      own_gloo_(own_gloo) {}
+
+template <class Options, class Launch>
+void C10dBackend::run(Call& call, Options options, const Launch& launch) {
+  // Later than ours, whose message is the clearer.
+  options.timeout = c10d_timeout(call.timeout) + std::chrono::seconds(1);
+  const auto guarded = [](const auto& action) {
+    try {
+      return action();
+    } catch (const std::exception& error) {
+      throw failure_of(error);
+    }
+  };
+  Deadline deadline = call.deadline();
+  const c10::intrusive_ptr<c10d::Work> work =
+      guarded([&] { return launch(options); });
+  if (!work) {
+    return;
+  }
+  // c10d's own wait cannot be interrupted.
+  if (const auto future = future_of(*work)) {
+    const auto ended = std::make_shared<Completion>(nullptr);
+    future->addCallback(
+        [ended](c10::ivalue::Future&) { ended->finish(nullptr); });
+    while (!ended->wait(Deadline::kSlice)) {
+      if (deadline.expired() || aborted_) {
+        throw CommError(c10::str("waited ", deadline.seconds(), " s in ",
+                                 call.describe(),
+                                 " for the ranks across the network"));
+      }
+    }
+  }
+  guarded([&] { return work->wait(); });
+  call.waited += deadline.elapsed();
+}
+
+void C10dBackend::barrier(Call& call) {
+  std::vector<at::Tensor> token{at::zeros({1}, at::kInt)};
+  run(call, c10d::AllreduceOptions{},
+      [&](const auto& options) { return group_->allreduce(token, options); });
+}
+
+void C10dBackend::broadcast(Call& call, const Piece& data, int root) {
+  if (data.bytes > 0) {
+    std::vector<at::Tensor> tensors{tensor_of(data)};
+    run(call, c10d::BroadcastOptions{.rootRank = root},
+        [&](const auto& options) {
+          return group_->broadcast(tensors, options);
+        });
+  }
+}
+
+void C10dBackend::all_reduce(Call& call, const Piece& data) {
+  if (is_plain_sum(call)) {
+    std::vector<at::Tensor> tensors{tensor_of(data, call.signature.dtype)};
+    run(call, c10d::AllreduceOptions{}, [&](const auto& options) {
+      return group_->allreduce(tensors, options);
+    });
+    if (const kernels::Reduction reduction = call.reduction();
+        reduction.divisor != 1) {
+      const std::array place{reinterpret_cast<std::intptr_t>(data.data)};
+      kernels::reduce(isa_, reduction, call.signature.dtype, place, place,
+                      tensors[0].numel());
+    }
+    return;
+  }
+  const std::int64_t item = call.item_bytes();
+  const std::int64_t each = (data.bytes / item + size_ - 1) / size_ * item;
+  PieceList shares;
+  for (int peer = 0; peer < size_; ++peer) {
+    shares.push_back(data.window(peer * each, each));
+  }
+  reduce_scatter(call, shares[rank_], shares);
+  all_gather(call, shares, shares[rank_]);
+}
+
+void C10dBackend::all_gather(Call& call, Pieces outputs, const Piece& input) {
+  if (input.bytes > 0 &&
+      std::ranges::count(outputs, input.bytes, &Piece::bytes) == size_) {
+    Flat received(outputs);
+    at::Tensor sent = tensor_of(input);
+    run(call, c10d::AllgatherOptions{}, [&](const auto& options) {
+      return std::invoke(kAllGatherSingle, *group_, received.tensor, sent,
+                         options);
+    });
+    received.unpack();
+    return;
+  }
+  copy_into(outputs[rank_], input.data);
+  for (int root = 0; root < size_; ++root) {
+    broadcast(call, outputs[root], root);
+  }
+}
+
+void C10dBackend::reduce_scatter(Call& call, const Piece& output,
+                                 Pieces inputs) {
+  const std::int64_t window =
+      std::max<std::int64_t>(kCollectBytes / size_ / 64, 1) * 64;
+  const std::int64_t longest =
+      std::ranges::max(inputs, {}, &Piece::bytes).bytes;
+  const at::Tensor collected = scratch(std::min(window, output.bytes) * size_);
+  for (std::int64_t offset = 0; offset < longest; offset += window) {
+    const Piece part = output.window(offset, window);
+    const PieceList received =
+        cut_evenly(piece_of(collected).window(0, part.bytes * size_), size_);
+    PieceList sent;
+    std::vector<std::intptr_t> sources;
+    for (int peer = 0; peer < size_; ++peer) {
+      sent.push_back(inputs[peer].window(offset, window));
+      sources.push_back(reinterpret_cast<std::intptr_t>(received[peer].data));
+    }
+    all_to_all(call, received, sent);
+    kernels::reduce(isa_, call.reduction(), call.signature.dtype, sources,
+                    std::array{reinterpret_cast<std::intptr_t>(part.data)},
+                    part.bytes / call.item_bytes());
+  }
+}
+
+void C10dBackend::all_to_all(Call& call, Pieces outputs, Pieces inputs) {
+  Flat received(outputs);
+  Flat sent(inputs);
+  sent.pack();
+  run(call, c10d::AllToAllOptions{}, [&](const auto& options) {
+    return std::invoke(kAllToAllSingle, *group_, received.tensor, sent.tensor,
+                       received.sizes, sent.sizes, options);
+  });
+  received.unpack();
+}
+
+void C10dBackend::start(Transfer transfer, Completion& /*completion*/) {
+  std::vector<at::Tensor> tensors{tensor_of(transfer.piece)};
+  c10::intrusive_ptr<c10d::Work> work;
+  try {
+    if (transfer.sending) {
+      work = group_->send(tensors, transfer.peer, transfer.tag);
+    } else {
+      work = transfer.peer < 0
+                 ? group_->recvAnysource(tensors, transfer.tag)
+                 : group_->recv(tensors, transfer.peer, transfer.tag);
+    }
+  } catch (const std::exception& error) {
+    transfer.done(std::make_exception_ptr(failure_of(error)), -1);
+    return;
+  }
+  // Gloo's transfers have no future, and end only inside a blocking wait.
+  std::thread([work = std::move(work),
+               transfer = std::move(transfer)]() mutable {
+    std::exception_ptr failure;
+    try {
+      work->wait(c10d_timeout(transfer.timeout));
+      transfer.peer = transfer.peer < 0 ? work->sourceRank() : transfer.peer;
+    } catch (const std::exception& error) {
+      failure = std::make_exception_ptr(CommError(c10::str(
+          "in ", transfer.describe(), ", ", failure_of(error).what())));
+    }
+    work.reset();
+    transfer.done(failure, transfer.peer);
+  }).detach();
+}
+
+void C10dBackend::abort(const std::string& /*reason*/) noexcept {
+  if (aborted_.exchange(true)) {
+    return;
+  }
+  // Gloo has no abort, but closes every connection when a receive times out.
+  // That ends our own pending calls, and the peers' with them.
+  for (int peer = 0; own_gloo_ && peer < size_; ++peer) {
+    try {
+      std::vector<at::Tensor> never{scratch(1)};
+      if (peer != rank_) {
+        group_->recv(never, peer, INT_MAX)->wait(std::chrono::milliseconds(1));
+      }
+    } catch (const std::exception&) {
+      continue;  // the timeout, or that connection was closed already
+    }
+  }
+}
+
+}  // namespace costep::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "costep/comm/backend.h"
+#include "costep/comm/network/c10d_versions.h"
+
+namespace costep::detail {
+
+/// Collectives through a c10d process group.
+///
+/// Only plain sums use the group's own reduction. Everything else moves bytes
+/// and reduces with our kernels: that serves every dtype and operation, and
+/// Gloo's reduce-scatter would send twice as much.
+class C10dBackend final : public Backend {
+ public:
+  /// `own_gloo` says that the group is Gloo's, and that abort() may close it.
+  C10dBackend(c10::intrusive_ptr<c10d::ProcessGroup> group, bool own_gloo);
+
+  std::string_view name() const override { return "c10d"; }
+  void barrier(Call& call) override;
+  void broadcast(Call& call, const Piece& data, int root) override;
+  void all_reduce(Call& call, const Piece& data) override;
+  void all_gather(Call& call, Pieces outputs, const Piece& input) override;
+  void reduce_scatter(Call& call, const Piece& output, Pieces inputs) override;
+  void all_to_all(Call& call, Pieces outputs, Pieces inputs) override;
+  void start(Transfer transfer, Completion& completion) override;
+  void abort(const std::string& reason) noexcept override;
+
+ private:
+  /// Starts one c10d call with `options`, and waits for it.
+  template <class Options, class Launch>
+  void run(Call& call, Options options, const Launch& launch);
+
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;
+  const int rank_;
+  const int size_;
+  const bool own_gloo_;
+  const kernels::Isa isa_ = kernels::choose_isa();
+  std::atomic<bool> aborted_ = false;
+};
+
+/// A timeout as c10d takes it, which has no way to say "none".
+std::chrono::milliseconds c10d_timeout(std::chrono::milliseconds timeout);
+
+}  // namespace costep::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "costep/comm/deadline.h"
+
+namespace costep {
+
+/// Settings of a group, which its subgroups inherit.
+struct GroupOptions {
+  /// The longest wait for a peer, after which the group fails. With zero, a
+  /// wait ends only when a peer dies.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+
+  /// Uses Gloo even within a host. COSTEP_BACKEND=gloo sets this too.
+  bool gloo_only = false;
+
+  /// Compares the ranks' calls between hosts, as is always done within one, at
+  /// the cost of a round trip a call. COSTEP_DEBUG=1 sets this too.
+  bool check_calls = false;
+
+  /// How much of a tensor passes through shared memory at a time.
+  std::int64_t chunk_bytes = 256 << 10;
+
+  /// Ranks with different labels act as if on different hosts. COSTEP_HOST is
+  /// the default.
+  std::string host;
+
+  Interrupt interrupt;
+};
+
+}  // namespace costep

@@ -1,0 +1,358 @@
+// Both directions between Group and c10d.
+
+#include "costep/comm/torch_backend.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "costep/comm/group_state.h"
+#include "costep/comm/network/backends.h"
+#include "costep/comm/network/c10d_backend.h"
+#include "costep/comm/torch_work.h"
+
+namespace costep {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using TensorLists = std::vector<Tensors>;
+using Handle = c10::intrusive_ptr<c10d::Work>;
+using c10d::OpType;
+
+/// c10d's collectives do not count as writes for autograd, and programs rely on
+/// that. An alias with a version counter of its own hides ours.
+at::Tensor unversioned(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided ? tensor.variable_data() : tensor;
+}
+
+Tensors unversioned(const Tensors& tensors) {
+  Tensors aliases;
+  aliases.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    aliases.push_back(unversioned(tensor));
+  }
+  return aliases;
+}
+
+/// c10d passes a list with an entry for each device of the process.
+template <class T>
+T only(const std::vector<T>& list) {
+  if (list.size() != 1) {
+    detail::refuse("expected one tensor or list for each rank, but got ",
+                   list.size());
+  }
+  return unversioned(list[0]);
+}
+
+Tensors only_if_root(const TensorLists& lists) {
+  return lists.empty() ? Tensors() : only(lists);
+}
+
+class TorchBackend final : public c10d::Backend {
+ public:
+  explicit TorchBackend(const Group& group)
+      : c10d::Backend(group.rank(), group.size()), group_(group) {}
+
+  /// A copy, since shutdown() may drop the group meanwhile.
+  Group group() const {
+    const std::lock_guard lock(mutex_);
+    if (!group_.is_member()) {
+      detail::refuse("the process group has been destroyed");
+    }
+    return group_;
+  }
+
+  // NOLINTNEXTLINE(*-const-return-type): c10d's signature
+  const std::string getBackendName() const override { return "costep"; }
+
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    return c10::make_intrusive<Options>("costep", group().timeout());
+  }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    group().set_timeout(timeout);
+  }
+  void setSequenceNumberForGroup() override {}
+  std::uint64_t getSequenceNumberForGroup() override {
+    return group().counters().calls;
+  }
+  void abort() override { group().abort("abort() was called"); }
+
+  /// Peers learn that this rank has left even if Python keeps the object.
+  void shutdown() override {
+    Group dropped;
+    const std::lock_guard lock(mutex_);
+    std::swap(dropped, group_);
+  }
+
+  Handle broadcast(Tensors& tensors,
+                   const c10d::BroadcastOptions& options) override {
+    return run(OpType::BROADCAST, options, tensors,
+               [x = only(tensors), root = options.rootRank](const Group& g) {
+                 g.broadcast(x, root);
+               });
+  }
+
+  Handle allreduce(Tensors& tensors,
+                   const c10d::AllreduceOptions& options) override {
+    return run(OpType::ALLREDUCE, options, tensors,
+               [x = only(tensors), op = from_c10d(options.reduceOp)](
+                   const Group& g) { g.all_reduce(x, op); });
+  }
+
+  Handle allreduce_sparse(Tensors& tensors,
+                          const c10d::AllreduceOptions& options) override {
+    return allreduce(tensors, options);
+  }
+
+  Handle allreduce_coalesced(
+      Tensors& tensors,
+      const c10d::AllreduceCoalescedOptions& options) override {
+    return run(OpType::ALLREDUCE_COALESCED, options, tensors,
+               [xs = unversioned(tensors), op = from_c10d(options.reduceOp)](
+                   const Group& g) { g.all_reduce_coalesced(xs, op); });
+  }
+
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    return run(OpType::REDUCE, options, tensors,
+               [x = only(tensors), root = options.rootRank,
+                op = from_c10d(options.reduceOp)](const Group& g) {
+                 g.reduce(x, root, op);
+               });
+  }
+
+  Handle allgather(TensorLists& outputs, Tensors& inputs,
+                   const c10d::AllgatherOptions& options) override {
+    const Tensors ys = only(outputs);
+    return run(OpType::ALLGATHER, options, outputs[0],
+               [ys, x = only(inputs)](const Group& g) { g.all_gather(ys, x); });
+  }
+
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override {
+    return run(OpType::_ALLGATHER_BASE, options, {output},
+               [y = unversioned(output), x = unversioned(input)](
+                   const Group& g) { g.all_gather_single(y, x); });
+  }
+
+  /// outputs[r][i] is input i of rank r.
+  Handle allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options) override {
+    TensorLists by_input(inputs.size());
+    Tensors results;
+    for (const Tensors& of_rank : outputs) {
+      if (of_rank.size() != inputs.size()) {
+        detail::refuse("all_gather_coalesced: got ", inputs.size(),
+                       " inputs but a list of ", of_rank.size(), " outputs");
+      }
+      for (std::size_t i = 0; i < inputs.size(); ++i) {
+        by_input[i].push_back(unversioned(results.emplace_back(of_rank[i])));
+      }
+    }
+    return run(OpType::ALLGATHER_COALESCED, options, results,
+               [by_input, xs = unversioned(inputs)](const Group& g) {
+                 for (std::size_t i = 0; i < xs.size(); ++i) {
+                   g.all_gather(by_input[i], xs[i]);
+                 }
+               });
+  }
+
+  Handle allgather_into_tensor_coalesced(
+      Tensors& outputs, Tensors& inputs,
+      const c10d::AllgatherOptions& options) override {
+    return run(OpType::COALESCED, options, outputs,
+               [ys = unversioned(outputs), xs = unversioned(inputs)](
+                   const Group& g) { g.all_gather_single_coalesced(ys, xs); });
+  }
+
+  Handle gather(TensorLists& outputs, Tensors& inputs,
+                const c10d::GatherOptions& options) override {
+    const Tensors ys = only_if_root(outputs);
+    return run(OpType::GATHER, options, ys,
+               [ys, x = only(inputs), root = options.rootRank](const Group& g) {
+                 g.gather(ys, x, root);
+               });
+  }
+
+#if COSTEP_C10D_HAS_SINGLE
+  Handle gather_single(at::Tensor& output, at::Tensor& input,
+                       const c10d::GatherOptions& options) override {
+    const bool is_root = getRank() == options.rootRank;
+    if (is_root && (!output.is_contiguous() ||
+                    output.numel() != getSize() * input.numel())) {
+      detail::refuse("gather: expected a contiguous output of ", getSize(),
+                     " x ", input.numel(), " elements, but got ",
+                     output.sizes());
+    }
+    TensorLists outputs{
+        is_root ? unversioned(output).view({getSize(), input.numel()}).unbind()
+                : Tensors()};
+    Tensors inputs{input};
+    return gather(outputs, inputs, options);
+  }
+#endif
+
+  Handle scatter(Tensors& outputs, TensorLists& inputs,
+                 const c10d::ScatterOptions& options) override {
+    return run(
+        OpType::SCATTER, options, outputs,
+        [y = only(outputs), xs = only_if_root(inputs),
+         root = options.rootRank](const Group& g) { g.scatter(y, xs, root); });
+  }
+
+  Handle reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                        const c10d::ReduceScatterOptions& options) override {
+    return run(OpType::REDUCE_SCATTER, options, outputs,
+               [y = only(outputs), xs = only(inputs),
+                op = from_c10d(options.reduceOp)](const Group& g) {
+                 g.reduce_scatter(y, xs, op);
+               });
+  }
+
+  Handle _reduce_scatter_base(
+      at::Tensor& output, at::Tensor& input,
+      const c10d::ReduceScatterOptions& options) override {
+    return run(OpType::_REDUCE_SCATTER_BASE, options, {output},
+               [y = unversioned(output), x = unversioned(input),
+                op = from_c10d(options.reduceOp)](const Group& g) {
+                 g.reduce_scatter_single(y, x, op);
+               });
+  }
+
+  Handle reduce_scatter_tensor_coalesced(
+      Tensors& outputs, Tensors& inputs,
+      const c10d::ReduceScatterOptions& options) override {
+    return run(OpType::COALESCED, options, outputs,
+               [ys = unversioned(outputs), xs = unversioned(inputs),
+                op = from_c10d(options.reduceOp)](const Group& g) {
+                 g.reduce_scatter_single_coalesced(ys, xs, op);
+               });
+  }
+
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input,
+                       std::vector<std::int64_t>& output_splits,
+                       std::vector<std::int64_t>& input_splits,
+                       const c10d::AllToAllOptions& options) override {
+    return run(
+        OpType::ALLTOALL_BASE, options, {output},
+        [=, y = unversioned(output), x = unversioned(input)](const Group& g) {
+          g.all_to_all_single(y, x, output_splits, input_splits);
+        });
+  }
+
+  Handle alltoall(Tensors& outputs, Tensors& inputs,
+                  const c10d::AllToAllOptions& options) override {
+    return run(OpType::ALLTOALL, options, outputs,
+               [ys = unversioned(outputs), xs = unversioned(inputs)](
+                   const Group& g) { g.all_to_all(ys, xs); });
+  }
+
+  Handle barrier(const c10d::BarrierOptions& options) override {
+    return run(OpType::BARRIER, options, {},
+               [](const Group& g) { g.barrier(); });
+  }
+
+  /// Every barrier here names the ranks that are missing.
+  void monitoredBarrier(const c10d::BarrierOptions& options,
+                        bool /*wait_all_ranks*/) override {
+    barrier(options)->wait();
+  }
+
+  Handle send(Tensors& tensors, int destination, int tag) override {
+    return wrap(OpType::SEND, group().isend(only(tensors), destination, tag),
+                tensors);
+  }
+  Handle recv(Tensors& tensors, int source, int tag) override {
+    return wrap(OpType::RECV, group().irecv(only(tensors), source, tag),
+                tensors);
+  }
+  Handle recvAnysource(Tensors& tensors, int tag) override {
+    return recv(tensors, Group::kAnySource, tag);
+  }
+
+ private:
+  Handle wrap(OpType type, Work work, Tensors results) const {
+    return c10::make_intrusive<detail::TorchWork>(
+        getRank(), type, std::move(work), std::move(results));
+  }
+
+  template <class Calls>
+  Handle run(OpType type, const auto& options, Tensors results,
+             Calls calls) const {
+    const Group current = group();
+    if (options.timeout.count() > 0) {
+      return wrap(type,
+                  current.async([calls = std::move(calls),
+                                 limit = options.timeout](const Group& g) {
+                    const auto restore = c10::make_scope_exit(
+                        [&g, usual = g.timeout()] { g.set_timeout(usual); });
+                    g.set_timeout(limit);
+                    calls(g);
+                  }),
+                  std::move(results));
+    }
+    if (options.asyncOp) {
+      return wrap(type, current.async(std::move(calls)), std::move(results));
+    }
+    calls(current);
+    return wrap(type, {}, std::move(results));
+  }
+
+  mutable std::mutex mutex_;
+  Group group_;
+};
+
+c10::intrusive_ptr<c10d::Backend> cpu_backend(c10d::ProcessGroup& group) {
+  return std::ranges::count(group.getDeviceTypes(), at::kCPU,
+                            &at::Device::type) > 0
+             ? group.getBackend(at::kCPU)
+             : nullptr;
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group) {
+  return c10::make_intrusive<TorchBackend>(group);
+}
+
+ReduceOp from_c10d(const c10d::ReduceOp& op) {
+  static_assert(ReduceOp::kBxor == +c10d::ReduceOp::BXOR,
+                "the two list their kinds in one order");
+  if (op.op_ <= c10d::ReduceOp::BXOR) {
+    return static_cast<ReduceOp::Kind>(op.op_);
+  }
+  const auto* premul =
+      static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM || premul == nullptr) {
+    detail::refuse("the reduce operation is unknown, or lacks its factor");
+  }
+  return ReduceOp::premul_sum(premul->tensor_factor.defined()
+                                  ? premul->tensor_factor.item<double>()
+                                  : premul->double_factor);
+}
+
+Group Group::from_c10d(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                       const GroupOptions& options) {
+  if (!group) {
+    detail::refuse("from_c10d: the process group is null");
+  }
+  const c10::intrusive_ptr<c10d::Backend> theirs = cpu_backend(*group);
+  if (const auto* ours = dynamic_cast<const TorchBackend*>(theirs.get())) {
+    return ours->group();
+  }
+  GroupOptions resolved = detail::resolve(options);
+  resolved.gloo_only =
+      true;  // subgroups stay off shared memory, as this group does
+  const int rank = group->getRank();
+  const int size = group->getSize();
+  std::unique_ptr<detail::Backend> backend =
+      std::make_unique<detail::C10dBackend>(group, /*own_gloo=*/false);
+  if (resolved.check_calls) {
+    backend = detail::make_checked(std::move(backend), rank, size);
+  }
+  std::optional<detail::Store> store;
+  if (group->getStore()) {
+    store = detail::Store(group->getStore()).under("costep");
+  }
+  return Group(std::make_shared<detail::GroupState>(
+      rank, size, std::move(backend), store, resolved));
+}
+
+}  // namespace costep

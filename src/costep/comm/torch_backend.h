@@ -1,0 +1,19 @@
+#pragma once
+
+#include "costep/comm/group.h"
+
+namespace c10d {
+class Backend;
+struct ReduceOp;
+}  // namespace c10d
+
+namespace costep {
+
+/// `group` as a c10d back end, on which PyTorch's own distributed code runs.
+/// Python knows it as the back end "costep".
+c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group);
+
+/// c10d's operation as ours.
+ReduceOp from_c10d(const c10d::ReduceOp& op);
+
+}  // namespace costep
