@@ -1,7 +1,9 @@
 """The peak memory and the time of training with the optimizer in backward."""
 
 import multiprocessing
+import os
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -15,28 +17,18 @@ WIDTH, DEPTH, BATCH = 2048, 12, 32
 PLACEMENTS = ["torch.optim, fused", "costep, in step()", "costep, in backward"]
 
 
-def mebibytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
-
-
-def train(placement: str) -> tuple[float, float]:
-    """The growth of the resident set at its peak, and the seconds a step."""
+def training_step(placement: str) -> Callable[[], None]:
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)])  # imports what every optimizer does
-    before = mebibytes("VmRSS")
-    layers = [
-        m for _ in range(DEPTH) for m in (nn.Linear(WIDTH, WIDTH), nn.ReLU())
-    ]
-    model = nn.Sequential(*layers)
+    layers = [nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH)]
+    model = nn.Sequential(*(m for layer in layers for m in (layer, nn.ReLU())))
     x = torch.randn(BATCH, WIDTH)
     if placement == "torch.optim, fused":
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     elif placement == "costep, in step()":
-        optimizer = costep.optim.AdamW(model.parameters())
+        optimizer = costep.optim.AdamW(model.parameters(), 1e-6)
     else:
         optimizer = costep.optim.apply_optimizer_in_backward(
-            costep.optim.AdamW, model.parameters(), {}
+            costep.optim.AdamW, model.parameters(), {"lr": 1e-6}
         ).optimizer
 
     def step() -> None:
@@ -44,17 +36,45 @@ def train(placement: str) -> tuple[float, float]:
         optimizer.step()
         optimizer.zero_grad()
 
-    seconds = alternate({"step": step}, rounds=7)["step"]
-    return mebibytes("VmHWM") - before, seconds
+    return step
+
+
+def mebibytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
+
+
+def peak_growth(placement: str) -> float:
+    torch.optim.SGD([torch.zeros(1)])  # imports what every optimizer does
+    before = mebibytes("VmRSS")
+    step = training_step(placement)
+    for _ in range(8):
+        step()
+    return mebibytes("VmHWM") - before
+
+
+def peaks() -> list[str]:
+    """Each placement's growth of the resident set, in a fresh process."""
+    context = multiprocessing.get_context("spawn")
+    found = []
+    for placement in PLACEMENTS:
+        with ProcessPoolExecutor(1, context) as fresh:
+            found.append(
+                f"{fresh.submit(peak_growth, placement).result():.0f} MiB"
+            )
+    return found
 
 
 def main() -> None:
-    context = multiprocessing.get_context("spawn")
-    rows = []
-    for placement in PLACEMENTS:
-        with ProcessPoolExecutor(1, context) as fresh:
-            peak, seconds = fresh.submit(train, placement).result()
-        rows.append([placement, f"{peak:.0f} MiB", duration(seconds)])
+    times = alternate({name: training_step(name) for name in PLACEMENTS})
+    by_default = peaks()
+    # glibc otherwise keeps freed blocks of up to 32 MiB, and often cannot use
+    # them again for an aligned request of the same size.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)
+    columns = PLACEMENTS, map(duration, times.values()), peaks(), by_default
     weights = DEPTH * WIDTH * (WIDTH + 1) * 4 / 2**20
-    title = f"AdamW on {DEPTH} layers of width {WIDTH} ({weights:.0f} MiB)"
-    table(title, ["Update", "Peak memory", "Training step"], rows)
+    table(
+        f"AdamW on {DEPTH} layers of width {WIDTH} ({weights:.0f} MiB)",
+        ["Update", "Step", "Peak in use", "Peak with glibc's free blocks"],
+        zip(*columns, strict=True),
+    )

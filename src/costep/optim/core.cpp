@@ -10,7 +10,8 @@ Step OptimizerCore::plan() {
   Step step(kernels, states.size());
   for_each_param(
       [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
-        if (const at::Tensor& grad = param.grad(); grad.defined()) {
+        if (const at::Tensor& grad = param.unsafeGetTensorImpl()->grad();
+            grad.defined()) {
           step.add(group, index, param, grad, states[index]);
         }
       });

@@ -12,6 +12,7 @@
 #include <numeric>
 
 #include "costep/kernels/driver.h"
+#include "costep/optim/inspect.h"
 #include "costep/optim/tensor_number.h"
 
 namespace costep::detail {
@@ -217,22 +218,22 @@ std::optional<kernels::Span> as_span(const Operands& operands,
     return std::nullopt;
   }
   kernels::Span span{.size = param.numel() * (param.is_complex() ? 2 : 1),
-                     .param = param.mutable_data_ptr(),
-                     .grad = grad.const_data_ptr(),
+                     .param = address_of(param),
+                     .grad = address_of(grad),
                      .progress = now};
   for (int k = 0; k < kMaxSlots; ++k) {
     if (rule.slots[k].used) {
       if (!lies_like(state.slots[k], param)) {
         return std::nullopt;
       }
-      span.slots[k] = state.slots[k].mutable_data_ptr();
+      span.slots[k] = address_of(state.slots[k]);
     }
   }
   if (state.master.defined()) {
     if (!lies_like(state.master, param)) {
       return std::nullopt;
     }
-    span.master = static_cast<float*>(state.master.mutable_data_ptr());
+    span.master = static_cast<float*>(address_of(state.master));
   }
   return span;
 }

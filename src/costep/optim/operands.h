@@ -20,16 +20,6 @@ struct Operands {
   const ParamState& state;
 };
 
-inline constexpr c10::DispatchKeySet kHarmlessKeys =
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-    c10::autocast_dispatch_keyset;
-
-/// Whether the values of `tensor` are the bytes at its address in CPU memory.
-inline bool is_plain(const at::Tensor& tensor) {
-  return tensor.key_set() - kHarmlessKeys ==
-         c10::DispatchKeySet(c10::DispatchKey::CPU);
-}
-
 /// How the kernels see a parameter of `dtype`, if they can update it.
 std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master);
 

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "costep/error.h"
-#include "costep/optim/operands.h"
+#include "costep/optim/inspect.h"
 
 namespace costep::detail {
 namespace {
@@ -38,14 +38,16 @@ void for_each_tensor(const ErasedRule& rule, auto& state, const auto& visit) {
 
 bool is_number(const at::Tensor& tensor) {
   return tensor.defined() && tensor.scalar_type() == at::kFloat &&
-         tensor.is_cpu() && tensor.dim() == 0;
+         is_plain(tensor) && tensor.dim() == 0;
 }
 
 bool matches(const at::Tensor& tensor, const at::Tensor& param,
              c10::ScalarType dtype) {
   return tensor.defined() && tensor.scalar_type() == dtype &&
-         tensor.sizes() == param.sizes() && tensor.device() == param.device() &&
-         tensor.layout() == at::kStrided;
+         same_sizes(tensor, param) &&
+         ((is_plain(tensor) && is_plain(param)) ||
+          (tensor.device() == param.device() &&
+           tensor.layout() == at::kStrided));
 }
 
 /// An uninitialised tensor laid out like `param`. Each step streams through all

@@ -8,6 +8,7 @@
 
 #include "costep/error.h"
 #include "costep/kernels/driver.h"
+#include "costep/optim/inspect.h"
 
 namespace costep::detail {
 namespace {
@@ -17,7 +18,7 @@ constexpr double kNormEps = 1e-6;
 
 void check_pair(const char* rule, std::size_t index, const at::Tensor& param,
                 const at::Tensor& grad) {
-  if (grad.sizes() != param.sizes()) {
+  if (!same_sizes(grad, param)) {
     refuse(rule, ": the gradient of parameter ", index, " has shape ",
            grad.sizes(), ", but the parameter has ", param.sizes());
   }
@@ -59,7 +60,7 @@ at::Tensor usable(const ErasedRule& rule, std::size_t index,
 }
 
 float& number_in(const at::Tensor& tensor) {
-  return *static_cast<float*>(tensor.mutable_data_ptr());
+  return *static_cast<float*>(address_of(tensor));
 }
 
 double scale_for(const ParamGroup& group, double scale,

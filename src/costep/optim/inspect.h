@@ -1,0 +1,46 @@
+#pragma once
+
+// Questions that a step asks of every tensor. With many small parameters they
+// cost as much as the update, so these avoid ATen's calls and virtual methods.
+
+#include <ATen/core/Tensor.h>
+
+#include "costep/error.h"
+
+namespace costep::detail {
+
+inline constexpr c10::DispatchKeySet kHarmlessKeys =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+    c10::autocast_dispatch_keyset;
+
+/// Whether the values of `tensor` are the bytes at its address in CPU memory.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.key_set() - kHarmlessKeys ==
+         c10::DispatchKeySet(c10::DispatchKey::CPU);
+}
+
+inline bool same_sizes(const at::Tensor& a, const at::Tensor& b) {
+  const at::IntArrayRef ours = a.sizes();
+  const at::IntArrayRef theirs = b.sizes();
+  bool same = ours.size() == theirs.size();
+  for (std::size_t dim = 0; same && dim < ours.size(); ++dim) {
+    same = ours[dim] == theirs[dim];
+  }
+  return same;
+}
+
+/// The first element of a plain tensor, for writing.
+inline void* address_of(const at::Tensor& tensor) {
+  auto* start = static_cast<std::byte*>(
+      tensor.unsafeGetTensorImpl()->unsafe_storage().mutable_data());
+  if (start != nullptr) {
+    return start + tensor.storage_offset() * tensor.itemsize();
+  }
+  if (tensor.numel() != 0) {
+    refuse("the memory of a tensor of shape ", tensor.sizes(),
+           " has been freed");
+  }
+  return nullptr;
+}
+
+}  // namespace costep::detail
