@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "costep/comm/group.h"
+
+namespace costep::detail {
+
+/// Refuses, on every rank alike, unless all ranks pass the same lines. The
+/// error starts with `problem` and quotes the first line that differs.
+void require_agreement(const Group& group, const char* problem,
+                       const std::vector<std::string>& lines);
+
+/// Whether all ranks pass the same number. It is also a barrier.
+bool all_equal(const Group& group, std::uint64_t number);
+
+}  // namespace costep::detail

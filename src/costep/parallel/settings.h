@@ -1,0 +1,16 @@
+#pragma once
+
+#include "costep/comm/group.h"
+#include "costep/optim/core.h"
+
+namespace costep::detail {
+
+/// A hash of all the options that decide an update.
+std::uint64_t fingerprint(const OptimizerCore& core,
+                          const StepOptions& options);
+
+/// A barrier that refuses, on every rank, if they would update differently.
+void meet(const Group& channel, const OptimizerCore& core,
+          const StepOptions& options);
+
+}  // namespace costep::detail

@@ -1,0 +1,121 @@
+#include "costep/optim/in_backward.h"
+#include "tests/parallel/support.h"
+
+namespace costep::testing {
+namespace {
+
+TEST(Misuse, RanksWithDifferentModelsAreToldWhere) {
+  on_each_backend(3, [](Group world) {
+    const torch::nn::Linear layer(4, world.rank() == 2 ? 5 : 3);
+    EXPECT_THAT([&] { DistributedDataParallel(layer, world); },
+                refuses("'weight', Float[3, 4] with strides [4, 1], but rank 2 "
+                        "has the parameter 'weight', Float[5, 4]"));
+  });
+}
+
+TEST(Misuse, RanksWithDifferentRatesChangeNothing) {
+  on_each_backend(2, [](Group world) {
+    Replica replica(world, Mode::kFused);
+    replica.optimizer.set_lr(world.rank() == 0 ? 0.5 : 0.25);
+    replica.backward(0);
+    EXPECT_THAT(
+        [&] { replica.optimizer.step(); },
+        refuses("rank 0 has lr 0.5 in group 0, but rank 1 has lr 0.25"));
+    replica.optimizer.set_lr(kRate);
+    replica.optimizer.step();
+    Reference reference;
+    reference.train(0, 1);
+    expect_reference_weights(replica, reference);
+  });
+}
+
+TEST(Misuse, EditingAGradientBeforeAFusedStep) {
+  on_each_backend(2, [](Group world) {
+    Replica replica(world, Mode::kFused);
+    replica.backward(0);
+    replica.net->mix.grad().mul_(0.5);
+    EXPECT_THAT([&] { replica.optimizer.step(); },
+                refuses("gradient of 'mix' was changed"));
+    EXPECT_THAT(
+        [&] {
+          replica.optimizer.apply_gradients(
+              random_like(replica.net->weights()));
+        },
+        refuses("only from backward"));
+    expect_reference_weights(replica, Reference());
+  });
+}
+
+TEST(Misuse, LoopsThatUpdatingInBackwardWouldBreak) {
+  spawn(2, [](Group world) {
+    const auto after_backward =
+        [&](const std::function<void(Replica&)>& misuse) {
+          return [&world, misuse] {
+            Replica replica(world, Mode::kInBackward);
+            replica.backward(0);
+            EXPECT_FALSE(replica.net->mix.grad().defined());
+            misuse(replica);
+          };
+        };
+    EXPECT_THAT(after_backward([](Replica& replica) { replica.backward(1); }),
+                refuses("no_sync()"));
+    EXPECT_THAT(
+        after_backward([](Replica& replica) { replica.optimizer.zero_grad(); }),
+        refuses("cannot be skipped"));
+    EXPECT_THAT(after_backward([](Replica& replica) {
+                  replica.optimizer.step({.loss_scale = 2});
+                }),
+                refuses("gradient scale"));
+    EXPECT_THAT(after_backward([](Replica& replica) {
+                  replica.optimizer.set_lr(1);
+                  replica.optimizer.step();
+                }),
+                refuses("set them before backward()"));
+    EXPECT_THAT(
+        [&] { Replica(world, Mode::kInBackward, {.max_grad_norm = 1}); },
+        refuses("max_grad_norm"));
+  });
+}
+
+TEST(Misuse, ParametersThatCannotBeReduced) {
+  spawn(2, [](Group world) {
+    Replica replica(world, Mode::kFused);
+    Optimizer foreign(random_params(), SGD{});
+    Optimizer second({replica.net->mix}, SGD{});
+    EXPECT_THAT([&] { replica.ddp.fuse_optimizer(foreign); },
+                refuses("not one that the wrapped model trains"));
+    EXPECT_THAT([&] { replica.ddp.fuse_optimizer(second); },
+                refuses("'mix' already belongs"));
+    EXPECT_THAT([&] { apply_optimizer_in_backward(second); },
+                refuses("already belongs"));
+    replica.net->frozen.requires_grad_();
+    EXPECT_THAT([&] { replica.backward(0); }, refuses("'frozen' was frozen"));
+  });
+}
+
+TEST(Misuse, DistinctParametersInTheSameMemory) {
+  spawn(1, [](Group world) {
+    const auto net = std::make_shared<Net>(0);
+    net->spare->weight.set_data(net->middle->weight);
+    DistributedDataParallel ddp(net, world);
+    Optimizer optimizer(net->weights(), SGD{});
+    EXPECT_THAT([&] { ddp.fuse_optimizer(optimizer); },
+                refuses("share memory"));
+  });
+}
+
+TEST(Misuse, ARankThatThrowsWakesTheOthers) {
+  for (const Mode mode : kModes) {
+    const auto job = [&] {
+      spawn(3, [&](Group world) {
+        Replica replica(world, mode);
+        replica.train(0, world.rank() == 1 ? 1 : 2);
+        throw UsageError(c10::str("rank ", world.rank(), " gave up"));
+      });
+    };
+    EXPECT_THAT(job, refuses("rank 1 gave up"));
+  }
+}
+
+}  // namespace
+}  // namespace costep::testing
