@@ -69,7 +69,8 @@ def their_steps(name: str, strategy: str, steps: int) -> Callable[[], None]:
             fused=True,
         )
     elif strategy == "hooked":
-        model._register_fused_optim(torch.optim.AdamW, LR)
+        with warnings.catch_warnings(record=True):  # that it is deprecated
+            model._register_fused_optim(torch.optim.AdamW, LR)
 
     def run() -> None:
         for _ in range(steps):
@@ -102,7 +103,7 @@ def report(name: str, seconds: dict[str, float]) -> None:
 
 
 def rank_main(rank: int, ports: dict[str, int], names: list[str]) -> None:
-    warnings.simplefilter("ignore")
+
     torch.set_num_threads(1)
     job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
     os.environ.update(
@@ -133,5 +134,9 @@ def rank_main(rank: int, ports: dict[str, int], names: list[str]) -> None:
 
 def main() -> None:
     names = sys.argv[1:] or list(MODELS)
+    # Both sides keep freed memory. Otherwise page faults on new gradients
+    # would cost some strategies more than their communication does.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**25)
+    os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**31)
     ports = {name: free_port() for name in ["torch", *names]}
     torch.multiprocessing.spawn(rank_main, (ports, names), nprocs=2)

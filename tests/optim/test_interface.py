@@ -1,6 +1,7 @@
 """The optimizer among PyTorch's schedulers, scalers, hooks and habits."""
 
 import copy
+import sys
 import threading
 
 import pytest
@@ -193,7 +194,10 @@ def test_closures_hooks_and_zero_grad():
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize("master", [False, True])
 def test_grad_scaler_skips_an_overflow_in_the_first_step(master, unscale):
-    params = random_params(torch.bfloat16 if master else torch.float32)
+    half = (
+        torch.bfloat16 if unscale else torch.float16
+    )  # unscale_ refuses float16
+    params = random_params(half if master else torch.float32)
     ours = ADAMW.ours(params, master_weights=master)
     theirs = ADAMW.theirs(clones_of(params, torch.float32))
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
@@ -240,6 +244,10 @@ def test_bad_arguments_are_refused_by_name():
     shared = torch.ones(1).expand(3)
     with pytest.raises(RuntimeError, match="share memory"):
         costep.optim.Adam([shared]).apply_gradients([torch.ones(3)])
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        costep.optim.Adam([freed]).apply_gradients([torch.ones(3)])
     whole = torch.arange(3)
     with pytest.raises(RuntimeError, match="is Long"):
         costep.optim.Adam([whole]).apply_gradients([whole])
@@ -271,6 +279,36 @@ def test_threads_share_one_optimizer():
     for thread in threads:
         thread.join()
     assert_same(param, torch.full((1000,), -600.0))
+
+
+def test_other_threads_run_during_a_step():
+    param = torch.zeros(1_000_000)
+    optimizer = costep.optim.SGD([param])
+    optimizer.apply_gradients([param])
+    start, ran = threading.Event(), []
+    thread = threading.Thread(target=lambda: ran.append(start.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so only a release can hand over the GIL
+    try:
+        thread.start()
+        start.set()
+        for _ in range(10_000):
+            if not ran:
+                optimizer.apply_gradients([param])
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+def test_a_parameter_past_two_gibibytes():
+    param = torch.ones(2**29 + 3)
+    param[-1] = 5
+    optimizer = costep.optim.SGD([param], lr=0.5, max_grad_norm=1e6)
+    optimizer.apply_gradients([param])
+    assert optimizer.grad_norm == pytest.approx((2**29 + 27) ** 0.5, rel=1e-12)
+    assert [x.item() for x in param[:-1].aminmax()] == [0.5, 0.5]
+    assert param[-1] == 2.5
 
 
 def test_a_wrapper_subclass_is_updated_through_its_own_operations():
