@@ -1,0 +1,185 @@
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include "bindings/rpc/glue.h"
+#include "bindings/rpc/values.h"
+#include "bindings/rpc/worker.h"
+#include "costep/rpc/core/core.h"
+
+namespace costep::python {
+namespace {
+
+using detail::Rendezvous;
+using rpc::AgentOptions;
+using rpc::Destination;
+using rpc::WorkerInfo;
+using rpc::detail::Message;
+using rpc::detail::Outcome;
+using rpc::detail::Reference;
+using rpc::detail::Unpacker;
+using NoGil = py::call_guard<py::gil_scoped_release>;
+using Address = std::variant<int, std::string>;
+
+// PyTorch's way to ask for the default.
+constexpr double kUnsetTimeout = -1;
+
+Destination::Timeout timeout_of(double seconds) {
+  return seconds == kUnsetTimeout ? Destination::Timeout()
+                                  : rpc::Seconds(seconds);
+}
+
+Destination destination(const Address& to, double timeout) {
+  return std::visit(
+      [&](const auto& worker) {
+        return Destination(worker, timeout_of(timeout));
+      },
+      to);
+}
+
+template <auto start>
+auto start_call(const Worker& worker, const Address& to, double timeout,
+                const std::optional<std::string>& native, py::tuple call) {
+  Message request =
+      native ? native_request(*native, call) : python_request(call);
+  // Outlives the release, as dropping a Python tensor needs the GIL.
+  const std::vector<at::Tensor> tensors = request.tensors;
+  const py::gil_scoped_release no_gil;
+  return start(worker.core(), destination(to, timeout), std::move(request));
+}
+
+void translate_remote_errors() {
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const rpc::RemoteError& caught) {
+      const auto& [type, message, traceback, worker, pickle] = caught.failure();
+      const py::object raised =
+          glue().rebuild(py::bytes(type), py::bytes(message),
+                         py::bytes(traceback), worker, py::bytes(pickle));
+      py::set_error(py::type::handle_of(raised), raised);
+    } catch (const c10::Error& caught) {
+      py::set_error(PyExc_RuntimeError, caught.what_without_backtrace());
+    }
+  });
+}
+
+void bind_start_up(py::module_& module) {
+  py::class_<AgentOptions>(module, "AgentOptions", py::module_local())
+      .def(py::init())
+      .def_readwrite("num_worker_threads", &AgentOptions::num_worker_threads)
+      .def_readwrite("rpc_timeout", &AgentOptions::rpc_timeout)
+      .def_readwrite("init_timeout", &AgentOptions::init_timeout)
+      .def_readwrite("heartbeat_timeout", &AgentOptions::heartbeat_timeout)
+      .def_readwrite("max_queued_bytes", &AgentOptions::max_queued_bytes)
+      .def_readwrite("secret", &AgentOptions::secret)
+      .def_readwrite("insecure", &AgentOptions::insecure);
+
+  py::class_<Rendezvous>(module, "Rendezvous", py::module_local())
+      .def(py::init(
+          [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {
+            return Rendezvous{detail::Store(store), rank, size};
+          }))
+      .def_static("from_env", [](AgentOptions options) {
+        options.interrupt = signal_check();
+        const py::gil_scoped_release no_gil;
+        auto deadline = rpc::detail::start_up_deadline(options);
+        return detail::rendezvous_from_env(deadline);
+      });
+}
+
+void bind_worker(py::module_& module) {
+  py::class_<Worker>(module, "Worker")
+      .def(py::init<const std::string&, const Rendezvous&, AgentOptions>())
+      .def("start", &Worker::start)
+      .def("shutdown", &Worker::shutdown)
+      .def("call", &start_call<rpc::detail::call>)
+      .def("remote", &start_call<rpc::detail::call_remote>)
+      .def("own",
+           [](const Worker& self, py::object value) {
+             return rpc::detail::own(self.core(),
+                                     hold_object(std::move(value)));
+           })
+      .def("info",
+           [](const Worker& self, const std::optional<Address>& worker) {
+             const auto& core = self.core();
+             const WorkerInfo& info =
+                 core.workers()[worker ? core.rank_of(destination(*worker, 0))
+                                       : core.rank()];
+             return std::pair(info.name, info.id);
+           })
+      .def("statistics", [](const Worker& self) {
+        const Message counts = rpc::detail::pack_all(self.core().statistics());
+        Unpacker in(counts);
+        return unpack_object(in);
+      });
+}
+
+void bind_outcome(py::module_& module) {
+  py::class_<Outcome, std::shared_ptr<Outcome>>(module, "Outcome")
+      .def(
+          "wait", [](const Outcome& self) { self.wait(); }, NoGil())
+      .def("take",
+           [](Outcome& self) {
+             if (!self.done()) {
+               const py::gil_scoped_release no_gil;
+               self.wait();
+             }
+             const Message result = std::move(self.get());
+             Unpacker in(result);
+             return unpack_object(in);
+           })
+      .def("on_done", [](Outcome& self, py::function callback) {
+        self.on_done([held = share(std::move(callback))](Outcome&) mutable {
+          const py::gil_scoped_acquire gil;
+          try {
+            (*std::exchange(held, nullptr))();
+          } catch (py::error_already_set& error) {
+            error.discard_as_unraisable("an RPC future's callback");
+          }
+        });
+      });
+}
+
+void bind_reference(py::module_& module) {
+  py::class_<Reference, std::shared_ptr<Reference>>(module, "Reference")
+      .def_property_readonly("id", &Reference::id)
+      .def("is_owner", &Reference::is_owner)
+      .def("confirmed", &Reference::confirmed)
+      .def("owner",
+           [](const Reference& self) {
+             return std::pair(self.owner().name, self.owner().id);
+           })
+      .def("local_value",
+           [](Reference& self, double timeout) {
+             if (!self.is_owner() || !self.ready().done()) {
+               const py::gil_scoped_release no_gil;
+               self.local_value(timeout_of(timeout));
+             }
+             return object_of(self.local_value());
+           })
+      .def(
+          "fetch",
+          [](Reference& self, double timeout) {
+            return self.fetch(timeout_of(timeout), /*for_python=*/true);
+          },
+          NoGil());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_rpc, module) {
+  translate_errors();
+  translate_remote_errors();
+  bind_start_up(module);
+  bind_outcome(module);
+  bind_reference(module);
+  bind_worker(module);
+  module.def("is_available", &rpc::is_available);
+  module.def("require_available", &rpc::detail::require_transport);
+  module.def("attached_tensor", &attached_tensor);
+  module.def("attached_reference", &attached_reference);
+}
+
+}  // namespace costep::python

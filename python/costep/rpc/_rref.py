@@ -1,0 +1,93 @@
+"""Remote references."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar, cast
+
+from costep import _rpc
+from costep._errors import UsageError
+from costep.rpc._future import Future
+from costep.rpc._worker import UNSET_TIMEOUT, WorkerInfo, current
+
+_T = TypeVar("_T")
+
+
+class RRef(Generic[_T]):
+    """A reference to a value that lives on one worker, its owner.
+
+    It can be passed to any worker, in arguments and results, and the value
+    lives until the last holder lets go or dies. `RRef(value)` makes this worker
+    the owner; `type_hint` is accepted for PyTorch's sake and unused.
+    """
+
+    def __init__(self, value: _T, type_hint: object = None) -> None:
+        self._reference = current().own(value)
+
+    def owner(self) -> WorkerInfo:
+        """The worker that holds the value."""
+        return WorkerInfo(*self._reference.owner())
+
+    def owner_name(self) -> str:
+        """The name of the worker that holds the value."""
+        return self._reference.owner()[0]
+
+    def is_owner(self) -> bool:
+        """Whether this worker holds the value."""
+        return self._reference.is_owner()
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner has said that it knows of this reference."""
+        return self._reference.confirmed()
+
+    def local_value(self) -> _T:
+        """The value itself, once it is made. Only the owner may ask."""
+        return cast(_T, self._reference.local_value(UNSET_TIMEOUT))
+
+    def to_here(self, timeout: float = UNSET_TIMEOUT) -> _T:
+        """A copy of the value, once it is made; on the owner, the value."""
+        if self._reference.is_owner():
+            return cast(_T, self._reference.local_value(timeout))
+        return cast(_T, self._reference.fetch(timeout).take())
+
+    def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """A proxy whose methods call the value's, and return their results."""
+        return _Proxy(lambda *call: self._call(timeout, call).take())
+
+    def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """A proxy whose methods call the value's, and return futures."""
+        return _Proxy(lambda *call: Future(self._call(timeout, call)))
+
+    def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """A proxy whose methods call the value's, and return references."""
+        owner = self._reference.owner()[1]
+        return _Proxy(
+            lambda *call: wrap_reference(
+                current().remote(owner, timeout, None, (self, *call))
+            )
+        )
+
+    def _call(self, timeout: float, call: tuple[Any, ...]) -> _rpc.Outcome:
+        owner = self._reference.owner()[1]
+        return current().call(owner, timeout, None, (self, *call))
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("an RRef can be pickled only as part of an RPC")
+
+    def __repr__(self) -> str:
+        return f"RRef(owner={self.owner_name()!r}, id={self._reference.id:#x})"
+
+
+class _Proxy:
+    """Turns `proxy.name(...)` into `start(args, kwargs, name)`."""
+
+    def __init__(self, start: Callable[..., Any]) -> None:
+        self.__start = start
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        start = self.__start
+        return lambda *args, **kwargs: start(args, kwargs, name)
+
+
+def wrap_reference(reference: _rpc.Reference) -> RRef[Any]:
+    rref: RRef[Any] = RRef.__new__(RRef)
+    rref._reference = reference
+    return rref

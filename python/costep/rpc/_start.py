@@ -1,0 +1,131 @@
+"""Joining and leaving a job."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from costep import _rpc
+from costep._errors import UsageError
+from costep.rpc._options import BackendType, RpcBackendOptions
+from costep.rpc._worker import State, current
+
+
+@contextlib.contextmanager
+def _environment(**values: int | None) -> Iterator[None]:
+    """Lets explicit arguments prevail over the launcher's variables."""
+    given = {k: str(v) for k, v in values.items() if v is not None}
+    before = {k: os.environ[k] for k in given if k in os.environ}
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name in given:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _rendezvous(
+    options: RpcBackendOptions, rank: int | None, size: int | None
+) -> _rpc.Rendezvous:
+    if options.init_method != "env://":
+        limit = timedelta(seconds=options.init_timeout or 1e6)
+        meeting = dist.rendezvous(
+            options.init_method,
+            -1 if rank is None else rank,
+            -1 if size is None else size,
+            timeout=limit,
+        )
+        return _rpc.Rendezvous(*next(meeting))
+    if (
+        dist.is_initialized()
+        and size in (None, dist.get_world_size())
+        and not {"MASTER_ADDR", "COSTEP_STORE"} & os.environ.keys()
+    ):
+        # The environment names no store, but the process group has one.
+        return _rpc.Rendezvous(
+            dist.distributed_c10d._get_default_store(),
+            dist.get_rank() if rank is None else rank,
+            dist.get_world_size(),
+        )
+    with _environment(RANK=rank, WORLD_SIZE=size):
+        return _rpc.Rendezvous.from_env(options._native())
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcBackendOptions | None = None,
+) -> None:
+    """Makes this process a worker, and returns once all are connected.
+
+    `rank` and `world_size` default to what the launcher gave: costep-run,
+    torchrun, Slurm or mpirun. Without a launcher this is the only worker.
+
+    >>> import torch
+    >>> from costep import rpc
+    >>> rpc.init_rpc("alone")
+    >>> rpc.rpc_sync("alone", torch.add, args=(torch.ones(2), 3))
+    tensor([4., 4.])
+    >>> rpc.shutdown()
+    """
+    _rpc.require_available()
+    options = rpc_backend_options or RpcBackendOptions()
+    if backend is not None and not isinstance(backend, BackendType):
+        raise TypeError("backend must be a costep.rpc.BackendType")
+    if not isinstance(options, RpcBackendOptions):
+        raise TypeError(
+            "rpc_backend_options must be a costep.rpc.RpcBackendOptions"
+        )
+    if not isinstance(name, str) or not name:
+        raise UsageError(f"a worker needs a name, but got {name!r}")
+    if State.worker is not None:
+        raise UsageError("RPC is already initialized; call shutdown first")
+    native = options._native()
+    State.rendezvous = _rendezvous(
+        options, None if rank == -1 else rank, None if world_size == -1 else world_size
+    )
+    worker = _rpc.Worker(name, State.rendezvous, native)
+    State.worker, State.rpc_timeout = worker, options.rpc_timeout
+    worker.start()
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Ends this worker. `init_rpc` may then be called again.
+
+    If `graceful`, it serves until every living worker has called this and no
+    call is in flight anywhere, and then raises `CommError` if some worker died.
+    Otherwise it leaves at once, which the others take for a death. A `timeout`
+    of 0 means none.
+    """
+    worker = current()
+    try:
+        worker.shutdown(graceful, timeout)
+    except UsageError:
+        raise
+    except BaseException:
+        State.worker = None
+        raise
+    State.worker = None
+
+
+@atexit.register
+def _leave() -> None:
+    if State.worker is not None:
+        shutdown(graceful=False)
+
+
+def _forget() -> None:
+    """A forked child has none of the worker's threads."""
+    if State.worker is not None:
+        _inherited.append(State.worker)
+        State.worker = None
+
+
+_inherited: list[_rpc.Worker] = []
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,126 @@
+#include "costep/rpc/core/pool.h"
+
+#include <system_error>
+#include <utility>
+
+namespace costep::rpc::detail {
+
+thread_local Pool* Pool::current_ = nullptr;
+thread_local Pool::Queue* Pool::current_queue_ = nullptr;
+
+Pool::Pool(int quota, std::function<void(const Task&)> run_thread)
+    : quota_(quota), run_thread_(std::move(run_thread)) {}
+
+bool Pool::runs_this_thread() const { return current_ == this; }
+
+void Pool::post(Lane lane, Task task) {
+  Lock lock(mutex_);
+  if (joined_) {
+    lock.unlock();
+    task();
+    return;
+  }
+  ++unfinished_;
+  Queue& queue = lanes_[lane.key()];
+  queue.waiting.push_back(std::move(task));
+  admit(queue);
+  summon(lock);
+}
+
+void Pool::admit(Queue& queue) {
+  if (queue.admitted < quota_ && !queue.waiting.empty()) {
+    ++queue.admitted;
+    ready_.emplace_back(&queue, std::move(queue.waiting.front()));
+    queue.waiting.pop_front();
+  }
+}
+
+// Releases the lock. One thread is summoned at a time, and it summons the next
+// if tasks remain, so a burst of short tasks wakes few threads.
+void Pool::summon(Lock& lock) {
+  if (ready_.empty() || std::exchange(summoned_, true)) {
+    lock.unlock();
+  } else if (!sleepers_.empty()) {
+    // The last to sleep has the warmest cache.
+    Sleeper* sleeper = sleepers_.back();
+    sleepers_.pop_back();
+    sleeper->rung = true;
+    lock.unlock();
+    sleeper->bell.notify_one();
+  } else {
+    try {
+      threads_.emplace_back(
+          [this] { run_thread_ ? run_thread_([this] { work(); }) : work(); });
+    } catch (const std::system_error&) {
+      // The system allows no more threads: the task waits for a running one.
+      summoned_ = false;
+    }
+    lock.unlock();
+  }
+}
+
+void Pool::work() {
+  current_ = this;
+  Lock lock(mutex_);
+  Sleeper& self = beds_.emplace_back();
+  summoned_ = false;
+  while (!joined_) {
+    if (ready_.empty()) {
+      sleepers_.push_back(&self);
+      self.bell.wait(lock, [&] { return self.rung || joined_; });
+      self.rung = false;
+      summoned_ = false;
+      continue;
+    }
+    auto [queue, task] = std::move(ready_.front());
+    ready_.pop_front();
+    summon(lock);
+    current_queue_ = queue;
+    task();
+    task = nullptr;  // Its captures may take the GIL as they die.
+    lock.lock();
+    --queue->admitted;
+    admit(*queue);
+    if (--unfinished_ == 0) {
+      idle_.notify_all();
+    }
+  }
+}
+
+bool Pool::wait_idle(Clock::time_point deadline, const Interrupt* interrupt) {
+  Lock lock(mutex_);
+  return wait_until(idle_, lock, deadline, interrupt,
+                    [&] { return unfinished_ == 0; });
+}
+
+void Pool::join() {
+  Lock lock(mutex_);
+  idle_.wait(lock, [&] { return unfinished_ == 0; });
+  joined_ = true;
+  for (Sleeper& sleeper : beds_) {
+    sleeper.bell.notify_one();
+  }
+  auto threads = std::exchange(threads_, {});
+  lock.unlock();
+  for (std::thread& thread : threads) {
+    thread.join();
+  }
+}
+
+Pool::StepAside::StepAside(bool needed) : pool_(needed ? current_ : nullptr) {
+  if (pool_ != nullptr) {
+    Lock lock(pool_->mutex_);
+    --current_queue_->admitted;
+    pool_->admit(*current_queue_);
+    pool_->summon(lock);
+  }
+}
+
+Pool::StepAside::~StepAside() {
+  if (pool_ != nullptr) {
+    const Lock lock(pool_->mutex_);
+    ++current_queue_->admitted;
+  }
+}
+
+}  // namespace costep::rpc::detail

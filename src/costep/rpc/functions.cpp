@@ -1,0 +1,32 @@
+#include "costep/rpc/functions.h"
+
+#include "costep/rpc/core/builtins.h"
+
+namespace costep::rpc {
+
+Functions& Functions::add_handler(std::string name, detail::Handler handler) {
+  if (handlers_.contains(name)) {
+    detail::refuse("a function named '", name, "' is already registered");
+  }
+  handlers_.emplace(std::move(name), std::move(handler));
+  return *this;
+}
+
+const detail::Handler& Functions::find(std::string_view name) const {
+  if (const auto found = handlers_.find(name); found != handlers_.end()) {
+    return found->second;
+  }
+  std::string known;
+  for (const auto& [other, handler] : handlers_) {
+    if (!detail::is_builtin(other) && other != detail::kPython) {
+      known += (known.empty() ? "" : ", ") + other;
+    }
+  }
+  detail::refuse(name == detail::kPython
+                     ? "a C++ worker cannot run a Python callable; pass the "
+                       "name of a registered function"
+                     : c10::str("no function is registered as '", name, "'"),
+                 " (registered: ", known.empty() ? "none" : known, ")");
+}
+
+}  // namespace costep::rpc

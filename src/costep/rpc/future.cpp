@@ -1,0 +1,76 @@
+#include "costep/rpc/future.h"
+
+#include "costep/rpc/core/core.h"
+#include "costep/rpc/core/scope.h"
+#include "costep/rpc/core/wait.h"
+
+namespace costep::rpc::detail {
+
+bool Outcome::done() const {
+  const std::lock_guard lock(mutex_);
+  return done_;
+}
+
+std::exception_ptr Outcome::error() const {
+  const std::lock_guard lock(mutex_);
+  return error_;
+}
+
+bool Outcome::wait(double limit) const {
+  std::unique_lock lock(mutex_);
+  return wait_until(finished_, lock, after(Seconds(limit)),
+                    core_ ? &core_->options().interrupt : nullptr,
+                    [&] { return done_; });
+}
+
+Message& Outcome::get() {
+  wait();
+  if (error_) {
+    std::rethrow_exception(error_);
+  }
+  return message_;
+}
+
+void Outcome::on_done(Callback callback) {
+  std::unique_lock lock(mutex_);
+  if (done_) {
+    lock.unlock();
+    callback(*this);
+    return;
+  }
+  callbacks_.emplace_back(
+      [scope = Scope::current(),
+       callback = std::move(callback)](Outcome& self) mutable {
+        const Lane lane{Lane::kCallback, scope.depth++};
+        auto run = [scope = std::move(scope), callback = std::move(callback),
+                    outcome = self.shared_from_this()] {
+          const EnterScope entered(scope);
+          callback(*outcome);
+        };
+        if (self.core_) {
+          self.core_->pool().post(lane, std::move(run));
+        } else {
+          run();
+        }
+      });
+}
+
+bool Outcome::set(Message message, std::exception_ptr error) {
+  std::vector<Callback> callbacks;
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(done_, true)) {
+      return false;
+    }
+    message_ = std::move(message);
+    error_ = std::move(error);
+    callbacks.swap(callbacks_);
+  }
+  finished_.notify_all();
+  for (Callback& callback : callbacks) {
+    callback(*this);
+  }
+  return true;
+}
+
+}  // namespace costep::rpc::detail

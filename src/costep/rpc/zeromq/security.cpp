@@ -1,0 +1,131 @@
+#include "costep/rpc/zeromq/security.h"
+
+#include <sodium.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+#include <vector>
+
+#include "costep/rpc/error.h"
+#include "costep/rpc/wire/bytes.h"
+
+namespace costep::rpc::detail {
+namespace {
+
+constexpr size_t kShortestSecret = 16;
+constexpr const char* kHowToMakeOne =
+    "`python3 -c 'import secrets; print(secrets.token_hex())'` makes one";
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string read_secret(const std::string& path) {
+  std::ifstream file(path);
+  if (!file) {
+    refuse("cannot read COSTEP_RPC_SECRET_FILE, ", path);
+  }
+  std::string secret(std::istreambuf_iterator<char>(file), {});
+  secret.erase(secret.find_last_not_of(" \t\r\n") + 1);
+  return secret;
+}
+
+unsigned char* raw(std::string& bytes) {
+  return reinterpret_cast<unsigned char*>(bytes.data());
+}
+
+}  // namespace
+
+std::optional<std::string> find_secret(const AgentOptions& options) {
+  std::string secret =
+      options.secret.empty() ? variable("COSTEP_RPC_SECRET") : options.secret;
+  if (secret.empty()) {
+    if (const auto path = variable("COSTEP_RPC_SECRET_FILE"); !path.empty()) {
+      secret = read_secret(path);
+    } else if (options.insecure || variable("COSTEP_RPC_INSECURE") == "1") {
+      return std::nullopt;
+    } else {
+      refuse(
+          "RPC between hosts needs the job's secret. Give every worker the "
+          "same one, in COSTEP_RPC_SECRET or in a file that "
+          "COSTEP_RPC_SECRET_FILE names; ",
+          kHowToMakeOne,
+          ". Or set COSTEP_RPC_INSECURE=1, which lets anyone who reaches the "
+          "port run code here");
+    }
+  }
+  if (secret.size() < kShortestSecret) {
+    refuse("the RPC secret must have at least ", kShortestSecret,
+           " characters, but has ", secret.size(), "; ", kHowToMakeOne);
+  }
+  return secret;
+}
+
+Security::KeyPair Security::derive(const std::string& role,
+                                   const std::string& secret,
+                                   const std::string& salt) {
+  std::string input;
+  for (const std::string& field : {"costep rpc " + role, salt, secret}) {
+    wire::put_sized(input, field);
+  }
+  KeyPair keys{std::string(crypto_scalarmult_BYTES, 0),
+               std::string(crypto_scalarmult_SCALARBYTES, 0)};
+  if (sodium_init() < 0 ||
+      crypto_generichash(raw(keys.secret_key), keys.secret_key.size(),
+                         raw(input), input.size(), nullptr, 0) != 0 ||
+      crypto_scalarmult_base(raw(keys.public_key), raw(keys.secret_key)) != 0) {
+    throw CommError("libsodium cannot derive the RPC keys");
+  }
+  return keys;
+}
+
+Security::Security(const std::shared_ptr<Hub>& hub, const std::string& secret,
+                   const std::string& salt)
+    : server_(derive("server", secret, salt)),
+      client_(derive("client", secret, salt)),
+      handler_(hub, ZMQ_REP) {
+  if (zmq_has("curve") == 0) {
+    refuse(
+        "RPC between hosts needs a ZeroMQ that was built with CURVE, as "
+        "conda-forge's and Debian's are");
+  }
+  handler_.bind("inproc://zeromq.zap.01");
+}
+
+void Security::protect_server(Socket& socket) const {
+  socket.set(ZMQ_ZAP_DOMAIN, "costep");
+  socket.set(ZMQ_CURVE_SERVER, 1);
+  socket.set(ZMQ_CURVE_SECRETKEY, server_.secret_key);
+}
+
+void Security::protect_client(Socket& socket) const {
+  socket.set(ZMQ_CURVE_SERVERKEY, server_.public_key);
+  socket.set(ZMQ_CURVE_PUBLICKEY, client_.public_key);
+  socket.set(ZMQ_CURVE_SECRETKEY, client_.secret_key);
+}
+
+// The ZeroMQ Authentication Protocol. A request is: version, request id,
+// domain, address, identity, mechanism and the client's public key.
+void Security::admit_clients() {
+  for (Frame frame; handler_.receive(frame);) {
+    std::vector<std::string> request{std::string(frame.bytes())};
+    while (frame.has_more() && handler_.receive(frame)) {
+      request.emplace_back(frame.bytes());
+    }
+    request.resize(7);
+    const std::string& key = client_.public_key;
+    const bool admitted =
+        request[5] == "CURVE" && request[6].size() == key.size() &&
+        sodium_memcmp(request[6].data(), key.data(), key.size()) == 0;
+    // Version, request id, status, its text, user and metadata.
+    for (const std::string& field : std::initializer_list<std::string>{
+             "1.0", request[1], admitted ? "200" : "400", "", ""}) {
+      handler_.send(field, /*more=*/true);
+    }
+    handler_.send("");
+  }
+}
+
+}  // namespace costep::rpc::detail

@@ -1,0 +1,317 @@
+#include "costep/rpc/transport/transport.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "costep/rpc/core/wait.h"
+#include "costep/rpc/error.h"
+#include "costep/rpc/transport/frames.h"
+#include "costep/rpc/zeromq/links.h"
+
+namespace costep::rpc::detail {
+namespace {
+
+using wire::FrameType;
+
+constexpr auto kTick = std::chrono::milliseconds(50);
+constexpr int kTicksPerHeartbeat = 5;
+// A peer's last packets come over another connection than the one whose closing
+// reports its death, so they get a moment to arrive.
+constexpr int kTicksOfGrace = 3;
+constexpr auto kLongestFarewell = std::chrono::seconds(2);
+
+class ZeroMqTransport final : public Transport {
+ public:
+  ZeroMqTransport(std::unique_ptr<Links> links, Seconds heartbeat_timeout)
+      : links_(std::move(links)),
+        peers_(links_->peers.size()),
+        heartbeat_timeout_(heartbeat_timeout) {}
+  ZeroMqTransport(const ZeroMqTransport&) = delete;
+  ZeroMqTransport& operator=(const ZeroMqTransport&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): only a lack of memory throws
+  ~ZeroMqTransport() override { ZeroMqTransport::close(); }
+
+  /// Waits until every peer has been heard from.
+  void greet(costep::detail::Deadline& deadline);
+
+  void start(Listener& listener) override {
+    listener_ = &listener;
+    thread_ = std::thread([this] { run(); });
+  }
+
+  void send(int peer, const Packet& packet) override;
+  void expel(int peer, const std::string& cause) override;
+  void close() override;
+
+ private:
+  struct Peer {
+    Decoder decoder;
+    // Time is counted in ticks, so a pause of this process blames no peer.
+    int64_t silent_ticks = 0;
+    int ticks_to_live = -1;  // Counts down once `cause` is known.
+    std::string cause;
+    std::atomic<bool> dead = false;
+  };
+
+  void run();
+  void receive(std::string_view frame);
+  void tick();
+  void take_leave();
+  void serve_sockets();
+  void bury(int peer, const std::string& cause);
+  wire::Prefix prefix_of(wire::Reader& frame) const;
+  void post(int peer, std::vector<std::string> frames);
+  void post(int peer, FrameType type, std::string_view text = "");
+  int size() const { return std::ssize(peers_); }
+
+  // Null once closed. Senders copy the pointer under the mutex.
+  std::shared_ptr<Links> links_;
+  std::mutex outbound_mutex_;
+  const int rank_ = links_->rank;
+  const pid_t process_ = getpid();
+
+  std::deque<Peer> peers_;
+  const Seconds heartbeat_timeout_;
+  std::vector<std::string> early_frames_;
+  int64_t ticks_ = 0;
+  Listener* listener_ = nullptr;
+  std::atomic<bool> closing_ = false;
+  std::thread thread_;
+};
+
+void ZeroMqTransport::greet(costep::detail::Deadline& deadline) {
+  links_->inbound.set(ZMQ_RCVTIMEO, 2);
+  std::vector<int> unheard;
+  for (int peer = 0; peer < size(); ++peer) {
+    post(peer, FrameType::kHeartbeat);
+    unheard.push_back(peer);
+  }
+  auto give_up = Clock::time_point::max();
+  for (Frame frame; !unheard.empty();) {
+    serve_sockets();
+    if (links_->inbound.receive(frame, /*wait=*/true)) {
+      try {
+        wire::Reader in(frame.bytes());
+        std::erase(unheard, prefix_of(in).source);
+        early_frames_.emplace_back(frame.bytes());
+      } catch (const wire::Malformed& error) {
+        TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
+      }
+      continue;
+    }
+    const auto lost = std::ranges::find_if(
+        unheard, [&](int peer) { return !peers_[peer].cause.empty(); });
+    give_up = lost == unheard.end()
+                  ? Clock::time_point::max()
+                  : std::min(give_up, Clock::now() + 10 * kTick);
+    if (Clock::now() > give_up) {
+      const std::string& endpoint = links_->peers[*lost].endpoint;
+      throw CommError(c10::str(
+          "cannot connect to worker '", links_->workers[*lost].name, "' at ",
+          endpoint, ": it has died",
+          endpoint.starts_with("tcp") ? ", cannot be reached, or does not have "
+                                        "the same COSTEP_RPC_SECRET"
+                                      : ""));
+    }
+    if (deadline.expired()) {
+      throw TimeoutError(c10::str("RPC start-up timed out after ",
+                                  deadline.seconds(),
+                                  " s without a connection from ",
+                                  costep::detail::name_ranks(unheard)));
+    }
+  }
+  links_->accept_block_sockets();
+  links_->inbound.set(ZMQ_RCVTIMEO, static_cast<int>(kTick.count()));
+}
+
+void ZeroMqTransport::send(int peer, const Packet& packet) {
+  if (getpid() != process_) {
+    refuse("a forked child cannot use its parent's RPC agent");
+  }
+  std::shared_ptr<Links> links;
+  {
+    const std::lock_guard lock(outbound_mutex_);
+    links = links_;
+  }
+  if (links && !peers_[peer].dead) {
+    post(peer, encode(packet, rank_, links->peers[peer].blocks_out.get()));
+  }
+}
+
+// One lock for all of a packet's frames keeps them together.
+void ZeroMqTransport::post(int peer, std::vector<std::string> frames) {
+  const std::lock_guard lock(outbound_mutex_);
+  for (std::string& frame : frames) {
+    if (links_ && links_->outbound.send(Links::route(peer), /*more=*/true)) {
+      links_->outbound.send(std::move(frame));
+    }
+  }
+}
+
+void ZeroMqTransport::post(int peer, FrameType type, std::string_view text) {
+  std::string frame;
+  wire::put_prefix(frame, {type, static_cast<uint32_t>(rank_)});
+  post(peer, {frame.append(text)});
+}
+
+void ZeroMqTransport::run() {
+  for (const std::string& frame : std::exchange(early_frames_, {})) {
+    receive(frame);
+  }
+  auto next_tick = Clock::now() + kTick;
+  while (!closing_) {
+    if (Frame frame; links_->inbound.receive(frame, /*wait=*/true)) {
+      receive(frame.bytes());
+    }
+    if (const auto now = Clock::now(); now >= next_tick) {
+      // Early, so that a receive that times out always leads to a tick.
+      next_tick = now + kTick - std::chrono::milliseconds(2);
+      tick();
+    }
+  }
+}
+
+wire::Prefix ZeroMqTransport::prefix_of(wire::Reader& frame) const {
+  const wire::Prefix prefix = wire::get_prefix(frame);
+  wire::require(prefix.source < peers_.size(), "the sender is not in the job");
+  return prefix;
+}
+
+void ZeroMqTransport::receive(std::string_view frame) try {
+  wire::Reader in(frame);
+  const auto [type, source] = prefix_of(in);
+  const auto rank = static_cast<int>(source);
+  Peer& peer = peers_[rank];
+  peer.silent_ticks = 0;
+  if (type == FrameType::kFarewell) {
+    post(rank, FrameType::kParting);
+    bury(rank, std::string(in.rest()));
+  } else if (type == FrameType::kParting) {
+    peer.dead = true;
+  } else if (type != FrameType::kHeartbeat && !peer.dead && listener_) {
+    if (auto packet =
+            peer.decoder.feed(type, in, links_->peers[rank].blocks_in.get())) {
+      listener_->on_packet(rank, std::move(*packet));
+    }
+  }
+} catch (const std::exception& error) {
+  TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
+}
+
+void ZeroMqTransport::serve_sockets() {
+  if (links_->security) {
+    links_->security->admit_clients();
+  }
+  // An event is two frames, of which the second is the endpoint.
+  for (Frame frame; links_->monitor->receive(frame);) {
+    for (int peer = 0; peer < size() && !frame.has_more(); ++peer) {
+      if (links_->peers[peer].endpoint == frame.bytes()) {
+        expel(peer, "has died, or its connection has closed");
+      }
+    }
+  }
+}
+
+void ZeroMqTransport::tick() {
+  serve_sockets();
+  const bool beat = ++ticks_ % kTicksPerHeartbeat == 0;
+  for (int rank = 0; rank < size(); ++rank) {
+    Peer& peer = peers_[rank];
+    if (Links::Peer& link = links_->peers[rank]; beat && link.blocks_out) {
+      link.blocks_out->trim(peer.dead);
+      if (link.blocks_in) {
+        link.blocks_in->trim();
+      }
+    }
+    if (peer.dead || rank == rank_) {
+      continue;
+    }
+    if (beat) {
+      post(rank, FrameType::kHeartbeat);
+    }
+    if (heartbeat_timeout_.count() > 0 &&
+        ++peer.silent_ticks * kTick > heartbeat_timeout_) {
+      expel(rank, c10::str("is frozen or cut off: it has been silent for ",
+                           heartbeat_timeout_.count(), " s"));
+    }
+    if (!peer.cause.empty() && --peer.ticks_to_live == 0) {
+      post(rank, FrameType::kFarewell, "has given this worker up for dead");
+      bury(rank, peer.cause);
+    }
+  }
+  listener_->on_tick();
+}
+
+void ZeroMqTransport::expel(int peer, const std::string& cause) {
+  if (peers_[peer].cause.empty()) {
+    peers_[peer].cause = cause;
+    peers_[peer].ticks_to_live = kTicksOfGrace;
+  }
+}
+
+void ZeroMqTransport::bury(int peer, const std::string& cause) {
+  if (listener_ != nullptr && !peers_[peer].dead.exchange(true)) {
+    peers_[peer].decoder = {};
+    links_->peers[peer].blocks_in.reset();
+    listener_->on_death(peer, cause);
+  }
+}
+
+void ZeroMqTransport::close() {
+  if (closing_.exchange(true)) {
+    return;
+  }
+  if (thread_.joinable()) {
+    post(rank_, FrameType::kHeartbeat);  // Wakes the thread.
+    thread_.join();
+  }
+  listener_ = nullptr;
+  take_leave();
+  std::shared_ptr<Links> links;
+  const std::lock_guard lock(outbound_mutex_);
+  links.swap(links_);
+}
+
+// Waits until the last packets have arrived. ZeroMQ's lingering would do that
+// too, but it waits its full time for a peer that has left.
+void ZeroMqTransport::take_leave() {
+  for (int peer = 0; peer < size(); ++peer) {
+    post(peer, FrameType::kFarewell, "has shut down");
+  }
+  for (const std::string& frame : std::exchange(early_frames_, {})) {
+    receive(frame);
+  }
+  links_->inbound.set(ZMQ_RCVTIMEO, 2);
+  const auto is_done = [](const Peer& peer) {
+    return peer.dead || !peer.cause.empty();
+  };
+  for (const auto limit = Clock::now() + kLongestFarewell;
+       !std::ranges::all_of(peers_, is_done) && Clock::now() < limit;) {
+    serve_sockets();
+    if (Frame frame; links_->inbound.receive(frame, /*wait=*/true)) {
+      receive(frame.bytes());
+    }
+  }
+}
+
+}  // namespace
+
+Mesh connect(const std::string& name,
+             const costep::detail::Rendezvous& rendezvous,
+             const AgentOptions& options, const std::shared_ptr<Hub>& hub) {
+  costep::detail::Deadline deadline = start_up_deadline(options);
+  auto links =
+      std::make_unique<Links>(name, rendezvous, options, hub, deadline);
+  std::vector<WorkerInfo> workers = links->workers;
+  auto transport = std::make_unique<ZeroMqTransport>(std::move(links),
+                                                     options.heartbeat_timeout);
+  transport->greet(deadline);
+  return {std::move(workers), rendezvous.rank, std::move(transport)};
+}
+
+}  // namespace costep::rpc::detail

@@ -1,0 +1,159 @@
+import ctypes
+import functools
+import os
+import signal
+import threading
+
+import pytest
+import torch
+
+from costep import CommError, UsageError, rpc
+from tests.rpc.workers import eventually, init, run_job
+
+kept = []
+
+
+def keep(rref):
+    kept.append(rref)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def shutdown_names(rank):
+    with pytest.raises(CommError, match=f"not every worker.*'worker{rank}'"):
+        rpc.shutdown()
+    return "raised"
+
+
+def killed(rank, size):
+    init(rank, size, rpc_timeout=0, heartbeat_timeout=0)
+    if rank == 0:
+        rpc.rpc_sync(2, keep, (rpc.remote(1, torch.ones, (1 << 20,)),))
+        theirs = rpc.remote(2, threading.Event)
+        pending = theirs.rpc_async().wait()
+        for call in (
+            lambda: rpc.rpc_sync(2, die),
+            pending.wait,
+            lambda: rpc.rpc_sync(2, os.getpid),
+            theirs.to_here,
+            lambda: rpc.remote(2, os.getpid).to_here(),
+            lambda: rpc.rpc_sync(1, rpc.rpc_sync, (2, os.getpid)),
+        ):
+            with pytest.raises(CommError, match=r"'worker2' .* has died"):
+                call()
+        # What the dead worker held is freed, and the others go on.
+        assert eventually(lambda: not any(rpc.rpc_sync(1, rpc.statistics)))
+    return shutdown_names(2)
+
+
+def test_a_killed_worker():
+    assert run_job(killed, 3) == ["raised", "raised", None]
+
+
+def killed_in_shutdown(victim, rank, size):
+    init(rank, size, heartbeat_timeout=0)
+    if rank == victim:
+        # Its own call keeps the shutdown open until it dies.
+        rpc.remote(rank, threading.Event).rpc_async(timeout=0).wait()
+        threading.Timer(0.3, die).start()
+    return shutdown_names(victim)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_worker_dies_during_shutdown(victim):
+    results = run_job(functools.partial(killed_in_shutdown, victim), 3)
+    assert results == [None if r == victim else "raised" for r in range(3)]
+
+
+def frozen(rank, size):
+    init(rank, size, heartbeat_timeout=2)
+    if rank == 2:
+        with pytest.raises(CommError, match="given this worker up"):
+            rpc.shutdown()
+        return "expelled"
+    if rank == 0:
+        pid = rpc.rpc_sync(2, os.getpid)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            assert eventually(lambda: is_stopped(pid))
+            with pytest.raises(CommError, match="timed out"):
+                rpc.rpc_sync(2, os.getpid, timeout=0.1)
+            assert rpc.rpc_sync(1, abs, (-1,)) == 1
+            with pytest.raises(
+                CommError, match=r"'worker2'.* (frozen|cut off)"
+            ):
+                rpc.rpc_sync(2, os.getpid, timeout=0)
+            return shutdown_names(2)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    return shutdown_names(2)
+
+
+def is_stopped(pid):
+    def state(thread):
+        with open(f"/proc/{pid}/task/{thread}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0]
+
+    return {state(thread) for thread in os.listdir(f"/proc/{pid}/task")} == {
+        "T"
+    }
+
+
+def test_a_frozen_worker():
+    assert run_job(frozen, 3) == ["raised", "raised", "expelled"]
+
+
+def hold_the_gil(seconds):
+    return ctypes.PyDLL(None).sleep(seconds)
+
+
+def busy(rank, size):
+    init(rank, size, heartbeat_timeout=1.5)
+    result = rpc.rpc_sync(1, hold_the_gil, (3,)) if rank == 0 else 0
+    rpc.shutdown()
+    return result
+
+
+def test_a_worker_that_holds_the_gil_is_not_frozen():
+    assert run_job(busy, 2) == [0, 0]
+
+
+def interrupted(rank, size):
+    init(rank, size)
+    if rank == 1:
+        with pytest.raises(CommError, match="has shut down"):
+            rpc.remote(0, threading.Event).rpc_sync(timeout=0).wait()
+        return shutdown_names(0)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        rpc.shutdown()
+    return "interrupted"
+
+
+def test_shutdown_yields_to_ctrl_c():
+    assert run_job(interrupted, 2) == ["interrupted", "raised"]
+
+
+def forks(rank, size):
+    init(rank, size)
+    rref = rpc.remote(1 - rank, torch.arange, (1 << 16,))
+    held = rref.to_here()
+    if (child := os.fork()) == 0:
+        try:
+            with pytest.raises(UsageError, match="forked child"):
+                rref.to_here()
+            del rref, held
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    rpc.rpc_sync(1 - rank, torch.zeros_like, (held,))
+    intact = torch.equal(held, rref.to_here())
+    rpc.shutdown()
+    return intact
+
+
+def test_a_forked_child_disturbs_nothing():
+    assert run_job(forks, 2) == [True, True]

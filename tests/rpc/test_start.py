@@ -1,0 +1,113 @@
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from costep import UsageError, rpc
+from tests.rpc.workers import init, run_job
+from tests.support import run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def neighbours_name(rank, size):
+    return rpc.rpc_sync((rank + 1) % size, rpc.get_worker_info).name
+
+
+def restart(method, rank, size):
+    names = []
+    for _ in range(3):
+        init(rank, size, init_method=method.format(**os.environ))
+        names.append(neighbours_name(rank, size))
+        rpc.shutdown()
+    return names
+
+
+@pytest.mark.parametrize(
+    "method", ["env://", "tcp://127.0.0.1:{MASTER_PORT}", "file://{FILE}"]
+)
+def test_each_init_method_starts_again_after_shutdown(method, tmp_path):
+    results = run_job(
+        functools.partial(restart, method), 2, FILE=str(tmp_path / "store")
+    )
+    assert results == [["worker1"] * 3, ["worker0"] * 3]
+
+
+def beside_a_group(order, rank, size):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    if order == "group's store":
+        port = os.environ["MASTER_PORT"]
+        for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        method = f"tcp://127.0.0.1:{port}"
+        dist.init_process_group("gloo", method, rank=rank, world_size=size)
+    if order == "group first":
+        dist.init_process_group("gloo")
+    rpc.init_rpc(f"worker{rank}")
+    if order == "rpc first":
+        dist.init_process_group("gloo")
+    total = torch.tensor(rank + 1)
+    dist.all_reduce(total)
+    name = neighbours_name(rank, size)
+    rpc.shutdown()
+    return name, total.item()
+
+
+@pytest.mark.parametrize("order", ["group first", "rpc first", "group's store"])
+def test_beside_a_process_group(order):
+    results = run_job(functools.partial(beside_a_group, order), 2)
+    assert results == [("worker1", 3), ("worker0", 3)]
+
+
+def listening_ports(rank, size):
+    init(rank, size, init_method=f"file://{os.environ['FILE']}")
+    tables = (Path(f"/proc/net/{name}").read_text() for name in ("tcp", "tcp6"))
+    sockets = [row for table in tables for row in table.splitlines()[1:]]
+    rpc.shutdown()
+    return sockets
+
+
+def test_one_host_opens_no_port(hosts, tmp_path):
+    store = str(tmp_path / "store")
+    assert run_job(listening_ports, 2, hosts[:1], FILE=store) == [[], []]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(UsageError, match="init_rpc"):
+        rpc.rpc_sync(0, print)
+    with pytest.raises(UsageError, match="'no spaces'"):
+        rpc.init_rpc("no spaces")
+    with pytest.raises(TypeError, match="BackendType"):
+        rpc.init_rpc("a", backend="gloo")
+    options = rpc.TensorPipeRpcBackendOptions()
+    options.set_device_map("b", {0: 1})
+    with pytest.raises(UsageError, match="only CPU tensors"):
+        rpc.init_rpc("a", rpc.BackendType.TENSORPIPE, 0, 1, options)
+
+
+def test_a_process_exits_cleanly_with_a_function_stuck_and_no_shutdown():
+    script = """
+import threading
+from costep import rpc
+rpc.init_rpc("alone")
+event = rpc.remote(0, threading.Event)
+stuck = event.rpc_async().wait()
+print(event.rpc_sync().is_set())
+"""
+    result = run(sys.executable, "-c", script)
+    assert (result.returncode, result.stdout) == (0, "False\n"), result.stderr
+
+
+def test_a_python_trainer_drives_a_cpp_worker():
+    either = f"""
+        if [ "$RANK" = 0 ]; then exec rpc_table
+        else exec {sys.executable} {EXAMPLES / "rpc_table.py"}; fi"""
+    result = run("costep-run", "-n", 2, "sh", "-c", either)
+    assert result.returncode == 0, result.stderr
+    assert "[[0.0, 0.0], [1.0, 2.0]]" in result.stdout
+    assert "{'lookups': 1, 'rows': 10}" in result.stdout
+    assert "IndexError" in result.stdout
