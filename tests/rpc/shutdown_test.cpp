@@ -71,6 +71,18 @@ TEST(Shutdown, HasATimeout) {
               fails_with<TimeoutError>("'worker1'"));
 }
 
+TEST(Shutdown, AGracefulOneIsCutShortByAnAbruptOne) {
+  std::atomic<int> polls = 0;
+  const Job job(2, {}, {.interrupt = [&] { ++polls; }});
+  polls = 0;
+  const std::jthread waiter([&] {
+    EXPECT_THAT([&] { job[0].shutdown(); }, fails_with<CommError>("shut down"));
+  });
+  ASSERT_TRUE(eventually([&] { return polls > 0; }));
+  EXPECT_THAT([&] { job[0].shutdown(); }, fails_with<UsageError>("already"));
+  job[0].shutdown(/*graceful=*/false);
+}
+
 TEST(Shutdown, CannotBeGracefulInsideACall) {
   Functions functions;
   functions.add("stop", [](Agent& agent) { agent.shutdown(); });

@@ -20,7 +20,7 @@ using testing::HasSubstr;
 
 /// Matches a callable that throws an `Error` whose message has all `texts`.
 template <class Error, class... Texts>
-auto fails_with(Texts... texts) {
+auto fails_with(const Texts&... texts) {
   return testing::ThrowsMessage<Error>(AllOf(HasSubstr(texts)...));
 }
 

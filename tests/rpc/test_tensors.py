@@ -100,7 +100,19 @@ def test_quantized(dtype):
 def test_simple_values_keep_their_types_and_identities():
     x, noted = torch.ones(1), torch.ones(1)
     noted.note = "kept"
-    for value in (None, True, 1, 1 << 70, 1.5, "a", "\ud800", b"a", (), {}, echo):
+    for value in (
+        None,
+        True,
+        1,
+        1 << 70,
+        1.5,
+        "a",
+        "\ud800",
+        b"a",
+        (),
+        {},
+        echo,
+    ):
         got = echo(value)
         assert got == value and type(got) is type(value)
     first, second = echo((x, x))

@@ -14,7 +14,7 @@ from costep import rpc
 from tests.support import free_port
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["pytest", "torch", "costep.rpc"])
+processes.set_forkserver_preload(["pytest", "torch._dynamo", "costep.rpc"])
 
 
 def eventually(condition, limit=60):

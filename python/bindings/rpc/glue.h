@@ -20,9 +20,10 @@ inline const Glue& glue() {
   return storage
       .call_once_and_store_result([] {
         const auto module = py::module_::import("costep.rpc._glue");
-        return Glue{module.attr("dumps"), module.attr("dumps_plain"),    module.attr("loads"),
-                    module.attr("describe"), module.attr("rebuild"),
-                    module.attr("RRef"),     module.attr("wrap_reference")};
+        return Glue{module.attr("dumps"),         module.attr("dumps_plain"),
+                    module.attr("loads"),         module.attr("describe"),
+                    module.attr("rebuild"),       module.attr("RRef"),
+                    module.attr("wrap_reference")};
       })
       .get_stored();
 }

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/rpc/glue.h"
+#include "bindings/rpc/training.h"
 #include "bindings/rpc/values.h"
 #include "bindings/rpc/worker.h"
 #include "costep/rpc/core/core.h"
@@ -146,6 +147,7 @@ void bind_reference(py::module_& module) {
   py::class_<Reference, std::shared_ptr<Reference>>(module, "Reference")
       .def_property_readonly("id", &Reference::id)
       .def("is_owner", &Reference::is_owner)
+      .def("wait_until_made", &Reference::wait_until_made, NoGil())
       .def("confirmed", &Reference::confirmed)
       .def("owner",
            [](const Reference& self) {
@@ -176,6 +178,7 @@ PYBIND11_MODULE(_rpc, module) {
   bind_outcome(module);
   bind_reference(module);
   bind_worker(module);
+  bind_training(module);
   module.def("is_available", &rpc::is_available);
   module.def("require_available", &rpc::detail::require_transport);
   module.def("attached_tensor", &attached_tensor);

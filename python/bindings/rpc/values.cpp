@@ -119,7 +119,8 @@ class Shortcut {
 
   static void pack(Packer& out, py::handle object) {
     if (PyFunction_Check(object.ptr())) {
-      out.text(glue().dumps_plain(object).cast<std::string_view>(), Tag::kPickle);
+      out.text(glue().dumps_plain(object).cast<std::string_view>(),
+               Tag::kPickle);
     } else if (PyTuple_CheckExact(object.ptr())) {
       out.open(Tag::kTuple, py::len(object));
       for (const py::handle item : py::reinterpret_borrow<py::tuple>(object)) {

@@ -1,6 +1,9 @@
 #include "bindings/rpc/worker.h"
 
+#include <torch/csrc/Exceptions.h>
+
 #include "bindings/rpc/glue.h"
+#include "bindings/rpc/training.h"
 #include "bindings/rpc/values.h"
 #include "costep/rpc/core/builtins.h"
 #include "costep/rpc/core/start.h"
@@ -81,6 +84,19 @@ rpc::Failure describe_error(const std::exception_ptr& error) {
   }
 }
 
+// PyTorch's hooks and Python functions leave their error in the thread's state.
+std::exception_ptr capture_error() {
+  try {
+    throw;
+  } catch (python_error& caught) {
+    const py::gil_scoped_acquire gil;
+    caught.restore();
+    return std::make_exception_ptr(py::error_already_set());
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
 // A lasting thread state spares each call making one, and keeps Python's
 // thread-local data. Making it needs no GIL, so C++ functions never wait for
 // it.
@@ -102,7 +118,9 @@ Worker::Worker(const std::string& name, const detail::Rendezvous& rendezvous,
   options.interrupt = signal_check();
   rpc::Functions functions;
   functions.add_handler(std::string(rpc::detail::kPython), serve_python);
-  rpc::detail::Binding binding{with_thread_state(), describe_error};
+  add_python_optimizers(functions);
+  rpc::detail::Binding binding{with_thread_state(), describe_error,
+                               capture_error};
   const py::gil_scoped_release no_gil;
   core_ = rpc::detail::join_job(name, std::move(functions), options, rendezvous,
                                 std::move(binding));

@@ -8,6 +8,7 @@ from costep.rpc._options import (
     RpcBackendOptions,
     TensorPipeRpcBackendOptions,
 )
+from costep.rpc._remote_module import RemoteModule
 from costep.rpc._rref import RRef
 from costep.rpc._start import init_rpc, shutdown
 from costep.rpc._worker import (
@@ -21,6 +22,7 @@ from costep.rpc._worker import (
 __all__ = [
     "BackendType",
     "RRef",
+    "RemoteModule",
     "RpcBackendOptions",
     "Statistics",
     "TensorPipeRpcBackendOptions",

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
+import torch
+
 from costep import _rpc
 from costep._errors import UsageError
 from costep.rpc._future import Future
@@ -64,6 +66,25 @@ class RRef(Generic[_T]):
                 current().remote(owner, timeout, None, (self, *call))
             )
         )
+
+    def backward(
+        self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False
+    ) -> None:
+        """Runs a backward pass from the value, a scalar tensor, on its owner.
+
+        Without a context the pass is a local one, which only the owner may run.
+        """
+        if dist_autograd_ctx_id != -1:
+            _rpc.backward_on_owner(
+                dist_autograd_ctx_id, self._reference, retain_graph
+            )
+        elif self.is_owner():
+            root = self._reference.local_value(UNSET_TIMEOUT)
+            torch.autograd.backward(root, retain_graph=retain_graph)
+        else:
+            raise UsageError(
+                "backward on another worker's value needs dist_autograd_ctx_id"
+            )
 
     def _call(self, timeout: float, call: tuple[Any, ...]) -> _rpc.Outcome:
         owner = self._reference.owner()[1]

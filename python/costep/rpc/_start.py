@@ -88,7 +88,9 @@ def init_rpc(
         raise UsageError("RPC is already initialized; call shutdown first")
     native = options._native()
     State.rendezvous = _rendezvous(
-        options, None if rank == -1 else rank, None if world_size == -1 else world_size
+        options,
+        None if rank == -1 else rank,
+        None if world_size == -1 else world_size,
     )
     worker = _rpc.Worker(name, State.rendezvous, native)
     State.worker, State.rpc_timeout = worker, options.rpc_timeout

@@ -25,6 +25,8 @@ class Statistics(NamedTuple):
     """Values that it keeps for references."""
     borrowed_references: int
     """References to other workers' values."""
+    contexts: int
+    """Autograd contexts."""
     pending_calls: int
     """Its calls that have had no answer."""
 

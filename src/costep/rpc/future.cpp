@@ -1,5 +1,6 @@
 #include "costep/rpc/future.h"
 
+#include "costep/rpc/autograd/backward.h"
 #include "costep/rpc/core/core.h"
 #include "costep/rpc/core/scope.h"
 #include "costep/rpc/core/wait.h"
@@ -43,8 +44,14 @@ void Outcome::on_done(Callback callback) {
        callback = std::move(callback)](Outcome& self) mutable {
         const Lane lane{Lane::kCallback, scope.depth++};
         auto run = [scope = std::move(scope), callback = std::move(callback),
-                    outcome = self.shared_from_this()] {
+                    outcome = self.shared_from_this(), lane] {
           const EnterScope entered(scope);
+          // It may go on with the forward pass of a called function.
+          std::optional<Gate::Reading> reading;
+          if (outcome->core_ && scope.context && lane.depth > 0) {
+            reading.emplace(outcome->core_->weights().gate(),
+                            *id_of_current_context());
+          }
           callback(*outcome);
         };
         if (self.core_) {

@@ -29,6 +29,9 @@ class Reference : public std::enable_shared_from_this<Reference> {
   /// On the owner: waits for the value, and throws if making it failed.
   Value& local_value(Destination::Timeout timeout = {});
 
+  /// After this worker's remote(): waits for its answer, and throws its error.
+  void wait_until_made() const { creation_->get(); }
+
   /// Asks the owner for a copy of the value.
   std::shared_ptr<Outcome> fetch(Destination::Timeout timeout, bool for_python);
 

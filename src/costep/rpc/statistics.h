@@ -9,10 +9,12 @@ namespace costep::rpc {
 struct Statistics {
   int64_t owned_references = 0;     ///< Values that it keeps for references.
   int64_t borrowed_references = 0;  ///< References to other workers' values.
+  int64_t contexts = 0;             ///< Autograd contexts.
   int64_t pending_calls = 0;        ///< Its calls that have had no answer.
 
   auto fields() {
-    return std::tie(owned_references, borrowed_references, pending_calls);
+    return std::tie(owned_references, borrowed_references, contexts,
+                    pending_calls);
   }
   bool operator==(const Statistics&) const = default;
 };

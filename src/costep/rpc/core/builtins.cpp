@@ -1,7 +1,8 @@
 #include "costep/rpc/core/builtins.h"
 
-#include "costep/rpc/functions.h"
-#include "costep/rpc/reference.h"
+#include "costep/rpc/autograd/backward.h"
+#include "costep/rpc/core/core.h"
+#include "costep/rpc/optim/owned_optimizer.h"
 
 namespace costep::rpc::detail {
 namespace {
@@ -13,6 +14,9 @@ void serve_fetch(Agent&, Unpacker& in,
   const bool for_python = in.boolean();
   reference->ready().on_done([=](Outcome&) {
     try {
+      // The value may be a parameter, and no step may tear the copy.
+      const Gate::Reading reading(reference->core().weights().gate(),
+                                  id_of_current_context().value_or(0));
       Message copy;
       Packer out(copy);
       reference->local_value().pack(out, for_python);
@@ -27,6 +31,8 @@ void serve_fetch(Agent&, Unpacker& in,
 
 void add_builtins(Functions& functions) {
   functions.add_handler(std::string(kFetch), serve_fetch);
+  add_backward_builtins(functions);
+  add_optimizer_builtins(functions);
 }
 
 }  // namespace costep::rpc::detail

@@ -2,7 +2,6 @@
 
 #include "costep/rpc/core/builtins.h"
 #include "costep/rpc/core/core.h"
-#include "costep/rpc/core/scope.h"
 
 namespace costep::rpc::detail {
 namespace {
@@ -59,7 +58,8 @@ std::shared_ptr<Outcome> Calls::start(
             .limit = limit(to.timeout),
             .deadline = after(limit(to.timeout)),
             .outcome = outcome,
-            .result = result};
+            .result = result,
+            .context = scope.context};
   if (result) {
     result->creation_ = outcome;
   }
@@ -80,6 +80,7 @@ std::shared_ptr<Outcome> Calls::start(
                 std::move(request.body),
                 std::move(request.tensors)};
   try {
+    core_.contexts().on_send(scope.context, peer, packet);
     packet.references =
         core_.references().lend(peer, request.references, &call.pins);
     if (enlist(packet.header.id, std::move(call))) {
@@ -125,6 +126,7 @@ void Calls::on_packet(int peer, Packet packet) {
     window_.credit(peer, header.id, header.credit);
     return;
   }
+  core_.contexts().on_receive(peer, packet);
   Message answer{std::move(packet.body), std::move(packet.tensors),
                  core_.references().accept(peer, packet.references)};
   const std::optional<Call> call = take(header.id);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "costep/rpc/core/pool.h"
+#include "costep/rpc/core/scope.h"
 #include "costep/rpc/core/window.h"
 #include "costep/rpc/reference.h"
 #include "costep/rpc/transport/transport.h"
@@ -53,6 +54,7 @@ class Calls {
     std::shared_ptr<Outcome> outcome;  // Null once timed out.
     std::shared_ptr<Reference> result;
     std::vector<std::shared_ptr<Reference>> pins;
+    std::shared_ptr<Context> context;
   };
 
   bool enlist(uint64_t id, Call call);

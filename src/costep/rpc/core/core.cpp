@@ -47,13 +47,15 @@ void Core::shutdown(bool graceful, Seconds timeout) {
         "callback cannot start one");
   }
   const auto deadline = after(calls_.limit(timeout));
-  if (leaving_.exchange(true)) {
+  if (!graceful || stopped_) {
+    stop();
     return;
   }
+  if (leaving_.exchange(true)) {
+    refuse("another thread is already shutting this agent down");
+  }
   try {
-    if (graceful) {
-      departure_.wait(deadline);
-    }
+    departure_.wait(deadline);
   } catch (...) {
     stop();
     throw;
@@ -62,12 +64,18 @@ void Core::shutdown(bool graceful, Seconds timeout) {
 }
 
 void Core::stop() {
-  stopped_ = true;
+  const std::lock_guard lock(stop_mutex_);
+  if (stopped_.exchange(true)) {
+    return;
+  }
   transport_->close();
-  const auto error = std::make_exception_ptr(
-      CommError("the RPC agent of " + label(rank_) + " has shut down"));
+  const std::string notice =
+      "the RPC agent of " + label(rank_) + " has shut down";
+  const auto error = std::make_exception_ptr(CommError(notice));
   calls_.stop(error);
   references_.stop(error);
+  contexts_.stop();
+  departure_.stop(notice);
 }
 
 void Core::join() {
@@ -140,9 +148,14 @@ Failure Core::describe(const std::exception_ptr& error) const {
   return binding_.describe ? binding_.describe(error) : detail::describe(error);
 }
 
+std::exception_ptr Core::capture() const {
+  return binding_.capture ? binding_.capture() : std::current_exception();
+}
+
 Statistics Core::statistics() const {
   return {.owned_references = references_.owned(),
           .borrowed_references = references_.borrowed(),
+          .contexts = contexts_.live(),
           .pending_calls = calls_.pending()};
 }
 
@@ -162,6 +175,8 @@ void Core::on_packet(int peer, Packet packet) {
     calls_.on_packet(peer, std::move(packet));
   } else if (kind <= Kind::kSettled) {
     references_.on_packet(peer, packet);
+  } else {
+    contexts_.on_packet(peer, packet);
   }
   departure_.count_received(peer);
 }
@@ -172,6 +187,7 @@ void Core::on_death(int peer, const std::string& cause) {
   const auto error = std::make_exception_ptr(CommError(notice));
   calls_.on_death(peer, error);
   references_.on_death(peer, error);
+  contexts_.on_death(peer);
   departure_.on_death(peer, notice);
 }
 

@@ -7,6 +7,8 @@
 #include <string>
 #include <unordered_map>
 
+#include "costep/rpc/autograd/contexts.h"
+#include "costep/rpc/autograd/weights.h"
 #include "costep/rpc/core/calls.h"
 #include "costep/rpc/core/departure.h"
 #include "costep/rpc/core/pool.h"
@@ -23,6 +25,9 @@ struct Binding {
 
   /// Knows the language's exceptions.
   std::function<Failure(const std::exception_ptr&)> describe;
+
+  /// Gives the exception that is being handled a form that can change threads.
+  std::function<std::exception_ptr()> capture;
 };
 
 /// An id is unique in the job, and names the worker that made it.
@@ -59,7 +64,8 @@ class Core final : public std::enable_shared_from_this<Core>,
   /// "worker 'name' (rank 1)"
   std::string label(int rank) const;
 
-  uint64_t new_id() { return ++last_id_; }
+  /// The first of `count` new ids.
+  uint64_t new_id(uint64_t count = 1) { return last_id_.fetch_add(count) + 1; }
 
   void send(int peer, const Packet& packet);
   void broadcast(const Packet& packet);
@@ -72,6 +78,7 @@ class Core final : public std::enable_shared_from_this<Core>,
   void dispose(std::shared_ptr<void> object);
 
   Failure describe(const std::exception_ptr& error) const;
+  std::exception_ptr capture() const;
   Statistics statistics() const;
 
   Agent& agent() const { return *agent_; }
@@ -80,6 +87,8 @@ class Core final : public std::enable_shared_from_this<Core>,
   Pool& pool() { return pool_; }
   Calls& calls() { return calls_; }
   References& references() { return references_; }
+  Contexts& contexts() { return contexts_; }
+  Weights& weights() { return weights_; }
 
  private:
   void on_packet(int peer, Packet packet) override;
@@ -98,10 +107,13 @@ class Core final : public std::enable_shared_from_this<Core>,
   std::atomic<uint64_t> last_id_;
   std::atomic<bool> leaving_ = false;
   std::atomic<bool> stopped_ = false;
+  std::mutex stop_mutex_;
 
   Pool pool_;
   Calls calls_;
   References references_;
+  Contexts contexts_{*this};
+  Weights weights_;
   Departure departure_;
 };
 

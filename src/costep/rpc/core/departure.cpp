@@ -35,6 +35,12 @@ void Departure::on_death(int peer, const std::string& notice) {
   changed_.notify_all();
 }
 
+void Departure::stop(const std::string& notice) {
+  const std::lock_guard lock(mutex_);
+  stopped_ = notice;
+  changed_.notify_all();
+}
+
 Departure::Tally Departure::tally() {
   const std::lock_guard lock(mutex_);
   Tally tally;
@@ -65,6 +71,9 @@ void Departure::wait_for_all(Clock::time_point deadline, Heard heard) {
   std::unique_lock lock(mutex_);
   int missing = 0;
   if (!wait_until(changed_, lock, deadline, &core_.options().interrupt, [&] {
+        if (stopped_) {
+          throw CommError(*stopped_);
+        }
         for (missing = 0; missing < std::ssize(peers_); ++missing) {
           if (!peers_[missing].death && !heard(missing)) {
             return false;

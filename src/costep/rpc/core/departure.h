@@ -38,6 +38,9 @@ class Departure {
   void on_packet(int peer, const Packet& packet);
   void on_death(int peer, const std::string& notice);
 
+  /// Makes a thread in `wait` throw.
+  void stop(const std::string& notice);
+
  private:
   struct Tally {
     int64_t sent = 0;
@@ -68,6 +71,7 @@ class Departure {
   std::condition_variable changed_;
   std::vector<Peer> peers_;
   std::map<uint64_t, Round> rounds_;
+  std::optional<std::string> stopped_;
   bool finished_ = false;  // Some worker has seen the last round.
 };
 

@@ -16,6 +16,10 @@ Scope Scope::current() {
   return thread_scope;
 }
 
+std::shared_ptr<Context>& Scope::context_of_thread() {
+  return thread_scope.context;
+}
+
 Scope Scope::exchange(Scope scope) {
   thread_scope.grad_enabled = c10::GradMode::is_enabled();
   c10::GradMode::set_enabled(scope.grad_enabled);

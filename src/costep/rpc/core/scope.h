@@ -14,6 +14,7 @@ struct Scope {
   std::shared_ptr<Context> context;  ///< The autograd context, if any.
 
   static Scope current();
+  static std::shared_ptr<Context>& context_of_thread();
 
   /// Makes `scope` this thread's, and returns the previous one.
   static Scope exchange(Scope scope);

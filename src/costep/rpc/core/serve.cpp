@@ -10,11 +10,12 @@ namespace costep::rpc::detail {
 class Reply final : public Responder {
  public:
   Reply(Core& core, int peer, const wire::Header& request,
-        std::string_view function)
+        std::string_view function, std::shared_ptr<Context> context)
       : core_(core.shared_from_this()),
         peer_(peer),
         request_(request),
         function_(function),
+        context_(std::move(context)),
         result_(request.creates != 0
                     ? core.references().fulfil(peer, request.creates)
                     : nullptr) {}
@@ -46,6 +47,7 @@ class Reply final : public Responder {
   const int peer_;
   const wire::Header request_;
   const std::string function_;
+  const std::shared_ptr<Context> context_;
   std::shared_ptr<Reference> result_;
   std::atomic<bool> answered_ = false;
 };
@@ -69,7 +71,13 @@ void Reply::run(const std::shared_ptr<Reply>& self, const Message& arguments,
       throw CommError("cannot receive a call's arguments: " + fault);
     }
     const EnterScope entered({.depth = static_cast<uint8_t>(request.depth + 1),
-                              .grad_enabled = request.grad_enabled});
+                              .grad_enabled = request.grad_enabled,
+                              .context = self->context_});
+    // A user's function in a context is a forward pass, as far as anyone knows.
+    std::optional<Gate::Reading> reading;
+    if (self->context_ && !is_builtin(self->function_)) {
+      reading.emplace(core.weights().gate(), request.context);
+    }
     Unpacker in(arguments);
     core.functions().find(in.text())(core.agent(), in, self);
   } catch (...) {
@@ -121,11 +129,13 @@ void Reply::fail(const std::exception_ptr& error) {
 }
 
 void Reply::transmit(wire::Kind kind, Message message) {
-  Packet packet{{.kind = kind, .id = request_.id},
-                std::move(message.body),
-                std::move(message.tensors),
-                core_->references().lend(peer_, message.references, nullptr)};
+  Packet packet{
+      {.kind = kind, .grad_enabled = request_.grad_enabled, .id = request_.id},
+      std::move(message.body),
+      std::move(message.tensors),
+      core_->references().lend(peer_, message.references, nullptr)};
   try {
+    core_->contexts().on_send(context_, peer_, packet);
     core_->send(peer_, packet);
   } catch (...) {
     core_->references().retract(peer_, packet.references);
@@ -134,11 +144,13 @@ void Reply::transmit(wire::Kind kind, Message message) {
 }
 
 void serve(Core& core, int peer, Packet request) {
+  auto context = core.contexts().on_receive(peer, request);
   Message arguments{std::move(request.body), std::move(request.tensors),
                     core.references().accept(peer, request.references)};
   const std::string_view function = Unpacker(arguments).text();
   const Lane lane = lane_of(function, request.header.depth);
-  auto reply = std::make_shared<Reply>(core, peer, request.header, function);
+  auto reply = std::make_shared<Reply>(core, peer, request.header, function,
+                                       std::move(context));
   core.pool().post(lane,
                    [reply = std::move(reply), arguments = std::move(arguments),
                     fault = std::move(request.fault)] {

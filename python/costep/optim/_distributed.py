@@ -1,0 +1,217 @@
+"""An optimizer for parameters that live on other workers."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import StateDict
+
+from costep import _rpc
+from costep._errors import UsageError
+from costep.optim._functional import twin_of
+from costep.rpc import RRef
+from costep.rpc._python_optimizer import pack_state, unpack_state
+
+_Group = dict[str, Any]
+
+
+class _NativeRule:
+    """Speaks for a class that has a costep rule, which owners run in C++."""
+
+    def __init__(self, twin: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.defaults = twin([{"params": []}], *args, **kwargs).defaults
+        self._rule = twin._rule
+        kinds: dict[type, Any] = {bool: bool, float: float, list: _pair}
+        self._converters = {
+            name: kinds[type(default)]
+            for name, default in _rpc.rule_options(self._rule).items()
+        }
+
+    def settings(self, group: _Group) -> tuple[str, _Group, bytes]:
+        options = {k: kind(group[k]) for k, kind in self._converters.items()}
+        options["master_weights"] = bool(group.get("master_weights"))
+        return self._rule, options | _clipping(group), b""
+
+    @staticmethod
+    def pack(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+        return {
+            name: torch.as_tensor(value, device="cpu")
+            for name, value in state.items()
+            if value is not None
+        }
+
+    unpack = dict
+
+
+class _PythonRule:
+    """Speaks for any other class, which owners run in Python."""
+
+    def __init__(self, cls: type, args: Any, kwargs: dict[str, Any]) -> None:
+        limit = kwargs.pop("max_grad_norm", None)
+        self.defaults = {} if limit is None else {"max_grad_norm": limit}
+        self._call = cls, args, kwargs
+
+    def settings(self, group: _Group) -> tuple[str, _Group, bytes]:
+        options = {k: v for k, v in group.items() if k != "params"}
+        limit = options.pop("max_grad_norm", None)
+        return "", _clipping(group), pickle.dumps((self._call, options, limit))
+
+    pack = staticmethod(pack_state)
+    unpack = staticmethod(unpack_state)
+
+
+def _pair(values: Iterable[Any]) -> list[float]:
+    return [float(value) for value in values]
+
+
+def _clipping(group: _Group) -> _Group:
+    limit = group.get("max_grad_norm")
+    if limit is None:
+        return {}
+    if not limit > 0:
+        raise UsageError(f"max_grad_norm must be above 0, but is {limit}")
+    return {"max_grad_norm": float(limit)}
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """Updates parameters on the workers that own them.
+
+    It makes an `optimizer_class(params, *args, **kwargs)` on each owner of the
+    references in `params_rref`, which may also be a list of parameter groups.
+    A costep class, or a `torch.optim` class that has a costep twin, steps in
+    C++ without the GIL. Schedulers work as usual, and the option
+    `max_grad_norm` clips by the norm over all owners.
+
+    Several trainers may each have one for the same parameters. Their updates of
+    a parameter exclude each other and the calls that run in a context, and a
+    backward pass sees the weights that its forward pass saw. `hogwild` drops
+    those guarantees for speed. Either way the trainers interleave, so a
+    gradient may be stale when it is applied.
+
+    >>> from costep import autograd, rpc
+    >>> rpc.init_rpc("alone")
+    >>> weight = rpc.remote("alone", torch.ones, (2,), {"requires_grad": True})
+    >>> optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=0.25)
+    >>> with autograd.context() as context_id:
+    ...     autograd.backward(context_id, [weight.to_here().sum()])
+    ...     optimizer.step(context_id)
+    >>> weight.to_here().tolist()
+    [0.75, 0.75]
+    >>> rpc.shutdown()
+
+    Attributes:
+        grad_norm: The norm before clipping in the last step, or None.
+    """
+
+    grad_norm: float | None = None
+
+    def __init__(
+        self,
+        optimizer_class: type,
+        params_rref: Iterable[RRef[Any]] | Iterable[_Group],
+        *args: Any,
+        hogwild: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(optimizer_class, type):
+            raise TypeError(f"expected a class, but got {optimizer_class!r}")
+        twin = twin_of(optimizer_class)
+        # A subclass of a costep class may have changed its step.
+        self._rule: _NativeRule | _PythonRule = (
+            _NativeRule(twin, args, kwargs)
+            if twin and twin.__module__.startswith("costep.")
+            else _PythonRule(optimizer_class, args, kwargs)
+        )
+        self._hogwild = bool(hogwild)
+        super().__init__(params_rref, self._rule.defaults)  # type: ignore[arg-type]
+        self._install(self.param_groups, [])
+
+    def _install(
+        self, groups: list[_Group], states: list[dict[str, torch.Tensor]]
+    ) -> None:
+        """Makes new optimizers on the owners. The old stay if that fails."""
+        params = [group["params"] for group in groups]
+        settings = [self._rule.settings(group) for group in groups]
+        self._owners = _rpc.Owners((params, settings, states, self._hogwild))
+        self._clipped = ["max_grad_norm" in each[1] for each in settings]
+        if pickled := self._owners.defaults():
+            self.defaults = pickle.loads(pickled) | self.defaults
+        for group in groups:
+            group |= self.defaults | group
+        self.param_groups = groups
+
+    def add_param_group(self, param_group: _Group) -> None:
+        """Add references, with options that replace the optimizer's own."""
+        params = param_group["params"]
+        if isinstance(params, set):
+            raise TypeError("parameters need an order, so a set will not do")
+        params = [params] if isinstance(params, RRef) else list(params)
+        for param in params:
+            if not isinstance(param, RRef):
+                raise TypeError(
+                    "DistributedOptimizer takes RRefs to parameters, but got a "
+                    f"{type(param).__name__}; wrap a local one as RRef(param)"
+                )
+        group = self.defaults | param_group | {"params": params}
+        if hasattr(self, "_owners"):
+            states = self._owners.state() + [{}] * len(params)
+            self._install([*self.param_groups, group], states)
+        else:
+            self.param_groups.append(group)
+
+    def step(self, context_id: int) -> None:  # type: ignore[override]
+        """Update each parameter that has a gradient in the context.
+
+        All owners step at once. If some fail, the error names each of them, and
+        the others have still stepped.
+        """
+        settings = [self._rule.settings(group) for group in self.param_groups]
+        if self._clipped != ["max_grad_norm" in each[1] for each in settings]:
+            self._install(self.param_groups, self._owners.state())
+        self.grad_norm = self._owners.step(context_id, settings)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the parameters' gradients from this thread's context, if any.
+
+        A new context has none, so the usual loop does not need this.
+        """
+        if (context_id := _rpc.current_context()) is not None:
+            self._owners.zero_grad(context_id)
+
+    def state_dict(self) -> StateDict:
+        """A copy of the state, as a local optimizer would have it."""
+        states = enumerate(map(self._rule.unpack, self._owners.state()))
+        groups, count = [], 0
+        for group in self.param_groups:
+            first, count = count, count + len(group["params"])
+            groups.append({**group, "params": list(range(first, count))})
+        state = {index: each for index, each in states if each}
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a state, of this or of a local optimizer, on all owners or none.
+
+        The saved options win.
+        """
+        saved = state_dict["param_groups"]
+        ours = [len(group["params"]) for group in self.param_groups]
+        theirs = [len(group["params"]) for group in saved]
+        if ours != theirs:
+            raise UsageError(
+                f"the saved groups hold {theirs} parameters, "
+                f"but the optimizer's hold {ours}"
+            )
+        groups = [
+            old | new | {"params": old["params"]}
+            for old, new in zip(self.param_groups, saved, strict=True)
+        ]
+        keys = [key for group in saved for key in group["params"]]
+        states = [state_dict["state"].get(key, {}) for key in keys]
+        self._install(groups, [self._rule.pack(state) for state in states])
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "a DistributedOptimizer cannot be pickled; save its state_dict(), "
+            "or make one on each trainer"
+        )

@@ -1,0 +1,113 @@
+"""An owner's optimizer of a class for which costep has no rule."""
+
+import pickle
+from typing import Any
+
+import torch
+
+# A parameter's state travels as named tensors, and may be any object here.
+_PackedState = dict[str, torch.Tensor]
+
+
+def pack_state(state: dict[str, Any]) -> _PackedState:
+    data = bytearray(pickle.dumps(state))
+    return {"pickle": torch.frombuffer(data, dtype=torch.uint8)}
+
+
+def unpack_state(packed: _PackedState) -> dict[str, Any]:
+    if not packed:
+        return {}
+    data = bytearray(packed["pickle"].numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(packed["pickle"])
+    state: dict[str, Any] = pickle.loads(data)
+    return state
+
+
+class PythonOptimizer:
+    """The compiled module calls this, one method at a time.
+
+    Each of `settings` is the pickle of the constructor's call, a group's
+    options and its `max_grad_norm`.
+    """
+
+    def __init__(
+        self,
+        groups: list[list[torch.Tensor]],
+        settings: list[bytes],
+        states: list[_PackedState],
+    ) -> None:
+        self._groups = groups
+        self._params = [param for group in groups for param in group]
+        self._settings = [pickle.loads(each) for each in settings]
+        cls, args, kwargs = self._settings[0][0]
+        given = [
+            {**options, "params": params}
+            for params, (_, options, _) in zip(
+                groups, self._settings, strict=True
+            )
+        ]
+        # Not every class takes groups, so one without options goes as a list.
+        is_plain = len(given) == 1 and len(given[0]) == 1
+        self._optimizer = cls(groups[0] if is_plain else given, *args, **kwargs)
+        if states:
+            saved = self._optimizer.state_dict()
+            unpacked = enumerate(map(unpack_state, states))
+            saved["state"] |= {i: state for i, state in unpacked if state}
+            self._optimizer.load_state_dict(saved)
+
+    def defaults(self) -> bytes:
+        return pickle.dumps(self._optimizer.defaults)
+
+    def _configure(self, settings: list[bytes]) -> list[float | None]:
+        """Takes the new options, and returns each parameter's clipping norm."""
+        limits = []
+        for i, pickled in enumerate(settings):
+            known = self._settings[i][1]
+            self._settings[i] = _, options, limit = pickle.loads(pickled)
+            # What the optimizer itself has changed in its group must stay.
+            self._optimizer.param_groups[i].update(
+                (name, value)
+                for name, value in options.items()
+                if name not in known or _differ(known[name], value)
+            )
+            limits += [limit] * len(self._groups[i])
+        return limits
+
+    def measure(
+        self, settings: list[bytes], grads: list[torch.Tensor | None]
+    ) -> float:
+        total = 0.0
+        for grad, limit in zip(grads, self._configure(settings), strict=True):
+            if grad is not None and limit is not None:
+                values = grad.coalesce().values() if grad.is_sparse else grad
+                total += float(values.abs().double().square().sum())
+        return total
+
+    def apply(
+        self,
+        settings: list[bytes],
+        grads: list[torch.Tensor | None],
+        norm: float | None,
+    ) -> None:
+        limits = self._configure(settings)
+        before = [param.grad for param in self._params]
+        try:
+            for i, grad in enumerate(grads):
+                limit = limits[i]
+                if grad is not None and limit is not None and norm is not None:
+                    grad = grad * min(limit / (norm + 1e-6), 1.0)
+                self._params[i].grad = grad
+            self._optimizer.step()
+        finally:
+            for param, grad in zip(self._params, before, strict=True):
+                param.grad = grad
+
+    def state(self) -> list[_PackedState]:
+        saved = self._optimizer.state_dict()["state"]
+        return [pack_state(saved.get(i, {})) for i in range(len(self._params))]
+
+
+def _differ(old: object, new: object) -> bool:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return not torch.equal(old, new)
+    return bool(old != new)

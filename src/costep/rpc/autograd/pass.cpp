@@ -1,0 +1,200 @@
+#include "costep/rpc/autograd/pass.h"
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include "costep/rpc/autograd/context.h"
+#include "costep/rpc/autograd/saved_tensors.h"
+#include "costep/rpc/core/core.h"
+#include "costep/rpc/core/scope.h"
+
+namespace costep::rpc::detail {
+namespace {
+
+using torch::autograd::AccumulateGrad;
+using torch::autograd::Edge;
+using torch::autograd::Node;
+using Tensors = std::vector<at::Tensor>;
+
+class Driver final : public Node {
+ public:
+  explicit Driver(const std::function<void()>* work) : work_(work) {}
+
+ private:
+  Tensors apply(Tensors&&) override {
+    (*work_)();
+    return {};
+  }
+
+  const std::function<void()>* work_;
+};
+
+// Nodes and hooks ask PyTorch's engine about the running pass: checkpointing,
+// for one, recomputes once for each. So the work runs as a node of the
+// engine's.
+void run_in_engine(bool retain_graph, const std::function<void()>& work) {
+  const at::Tensor token = at::empty({});
+  const NodePointer driver = make_node<Driver>(&work);
+  driver->add_input_metadata(token);
+  torch::autograd::Engine::get_default_engine().execute(
+      {Edge(driver, 0)}, {token}, retain_graph, /*create_graph=*/false,
+      /*accumulate_grad=*/true);
+}
+
+// The hooks on the tensors that `node` made in the forward pass.
+Tensors run_tensor_hooks(Node& node, Tensors inputs) {
+  for (const auto& hook : node.tensor_pre_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  for (const auto& [output, hook] : node.retains_grad_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  return inputs;
+}
+
+Tensors run_node(Node& node, Tensors inputs, bool retain_graph) {
+  for (const auto& hook : node.pre_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  if (!retain_graph) {
+    node.will_release_variables();
+  }
+  const Tensors seen = node.post_hooks().empty() ? Tensors() : inputs;
+  Tensors outputs = node(std::move(inputs));
+  torch::autograd::validate_outputs(
+      node.next_edges(), outputs, [&](const std::string& fault) {
+        return "Function " + node.name() + " returned an " + fault;
+      });
+  for (const auto& hook : node.post_hooks()) {
+    outputs = (*hook)(outputs, seen);
+  }
+  if (!retain_graph) {
+    node.release_variables();
+  }
+  return outputs;
+}
+
+}  // namespace
+
+at::Tensor sum_of(const at::Tensor& a, const at::Tensor& b) {
+  if (!a.defined() || !b.defined()) {
+    return a.defined() ? a : b;
+  }
+  return a.layout() == at::kStrided ? a.add(b) : b.add(a);
+}
+
+std::map<int, std::vector<uint64_t>> Pass::expect(const Edges& edges) {
+  const std::lock_guard lock(mutex_);
+  std::map<int, std::vector<uint64_t>> sends;
+  std::vector<Node*> unvisited;
+  const auto count = [&](const Edges& incoming) {
+    for (const Edge& edge : incoming) {
+      if (edge.is_valid()) {
+        Task& task = tasks_[edge.function.get()];
+        if (task.missing++ == 0) {
+          task.node = edge.function;
+          unvisited.push_back(edge.function.get());
+        }
+      }
+    }
+  };
+  for (count(edges); !unvisited.empty();) {
+    Node* node = unvisited.back();
+    unvisited.pop_back();
+    if (const auto* receive = dynamic_cast<Receive*>(node)) {
+      const auto& [context, worker, send] = receive->origin();
+      if (context != context_.id()) {
+        refuse("the graph has a tensor that came by RPC in autograd context ",
+               context, ", but this pass is in context ", context_.id(),
+               "; detach what is kept from one context to the next");
+      }
+      sends[worker].push_back(send);
+    } else if (const auto* leaf = dynamic_cast<AccumulateGrad*>(node)) {
+      if (auto weight = context_.core().weights().find(leaf->variable)) {
+        weights_.push_back(std::move(weight));
+      }
+    } else if (node->name() == "CheckpointFunctionBackward") {
+      refuse("reentrant checkpointing would put gradients in .grad and not in ",
+             "the context; pass use_reentrant=False");
+    }
+    count(node->next_edges());
+  }
+  return sends;
+}
+
+void Pass::feed(const Edge& edge, at::Tensor gradient) {
+  if (!edge.is_valid()) {
+    return;
+  }
+  Node* node = edge.function.get();
+  Task& task = tasks_.at(node);
+  task.inputs.resize(node->num_inputs());
+  at::Tensor& input = task.inputs[edge.input_nr];
+  input = input.defined() ? sum_of(input, gradient) : std::move(gradient);
+  if (--task.missing == 0) {
+    // Other workers are waiting for a Receive, so it goes first.
+    const bool urgent = dynamic_cast<Receive*>(node) != nullptr;
+    const uint64_t order = std::min(node->sequence_nr(), UINT64_MAX - 1);
+    ready_.emplace(urgent ? UINT64_MAX : order, node);
+  }
+}
+
+void Pass::evaluate(Task task, bool retain_graph) {
+  Node& node = *task.node;
+  Tensors inputs = run_tensor_hooks(node, std::move(task.inputs));
+  if (const auto* receive = dynamic_cast<Receive*>(&node)) {
+    Parcel& parcel = outbox_[receive->origin().worker];
+    parcel.sends.push_back(receive->origin().send);
+    parcel.gradients.push_back(std::move(inputs[0]));
+  } else if (const auto* leaf = dynamic_cast<AccumulateGrad*>(&node)) {
+    if (inputs[0].defined() && leaf->variable.requires_grad()) {
+      context_.accumulate(leaf->variable, std::move(inputs[0]));
+    }
+  } else {
+    Tensors outputs = run_node(node, std::move(inputs), retain_graph);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      feed(node.next_edge(i), std::move(outputs[i]));
+    }
+  }
+}
+
+bool Pass::run(const Edges& edges, Tensors gradients, bool retain_graph,
+               const Deliver& deliver) {
+  Core& core = context_.core();
+  const std::lock_guard lock(mutex_);
+  if (failed_) {
+    return false;  // The error is already on its way to the caller.
+  }
+  const Gate::Reading reading(core.weights().gate(), context_.id());
+  const RunningBackward running(weights_);
+  const EnterScope scope(
+      {.depth = Scope::current().depth, .grad_enabled = false});
+  std::exception_ptr error;
+  run_in_engine(retain_graph, [&] {
+    try {
+      for (size_t i = 0; i < edges.size(); ++i) {
+        feed(edges[i], std::move(gradients.at(i)));
+      }
+      while (!ready_.empty()) {
+        Node* node = ready_.top().second;
+        ready_.pop();
+        evaluate(std::move(tasks_.extract(node).mapped()), retain_graph);
+        if (ready_.empty() || ready_.top().first != UINT64_MAX) {
+          for (auto& [worker, parcel] : std::exchange(outbox_, {})) {
+            deliver(worker, std::move(parcel));
+          }
+        }
+      }
+    } catch (...) {
+      error = core.capture();
+    }
+  });
+  if (error) {
+    failed_ = true;
+    std::rethrow_exception(error);
+  }
+  return tasks_.empty();
+}
+
+}  // namespace costep::rpc::detail

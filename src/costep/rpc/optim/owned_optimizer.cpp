@@ -1,0 +1,202 @@
+#include "costep/rpc/optim/owned_optimizer.h"
+
+#include <algorithm>
+
+#include "costep/optim/optimizer.h"
+#include "costep/rpc/autograd/backward.h"
+#include "costep/rpc/core/core.h"
+
+namespace costep::rpc::detail {
+namespace {
+
+/// Runs costep's rules, and needs no GIL.
+class NativeOptimizer final : public OwnedOptimizer {
+ public:
+  NativeOptimizer(Core& core, const Blueprint& blueprint)
+      : OwnedOptimizer(core, blueprint, /*always_locks=*/false),
+        settings_(blueprint.settings),
+        optimizer_(make_groups()) {
+    if (!blueprint.states.empty()) {
+      OptimizerState saved = optimizer_.state_dict();
+      size_t next = 0;
+      for (auto& group : saved.param_groups) {
+        for (NamedTensors& state : group.params) {
+          state = blueprint.states.at(next++);
+        }
+      }
+      optimizer_.load_state_dict(saved);
+    }
+  }
+
+ private:
+  std::vector<ParamGroup> make_groups() const {
+    std::vector<ParamGroup> made;
+    for (size_t i = 0; i < groups().size(); ++i) {
+      made.push_back({groups()[i], AnyRule::named(settings_.at(i).rule)});
+      made.back().set_options(settings_[i].options);
+    }
+    return made;
+  }
+
+  void configure(const Settings& settings) {
+    for (size_t i = 0; i < settings.size(); ++i) {
+      if (settings[i].options != settings_.at(i).options) {
+        optimizer_.set_options(i, settings[i].options);
+        settings_[i] = settings[i];
+      }
+    }
+  }
+
+  double measure(const Settings& settings, const Tensors& grads) override {
+    configure(settings);
+    return optimizer_.squared_grad_norm(grads);
+  }
+
+  void apply(const Settings& settings, const Tensors& grads,
+             std::optional<double> grad_norm) override {
+    configure(settings);
+    optimizer_.apply_gradients(grads, {.grad_norm = grad_norm});
+  }
+
+  std::vector<NamedTensors> copy_state() override {
+    std::vector<NamedTensors> states;
+    for (auto& group : optimizer_.state_dict().param_groups) {
+      std::ranges::move(group.params, std::back_inserter(states));
+    }
+    for (NamedTensors& state : states) {
+      for (auto& [name, tensor] : state) {
+        tensor = tensor.cpu();  // Only CPU tensors travel.
+      }
+    }
+    return states;
+  }
+
+  Settings settings_;
+  Optimizer optimizer_;
+};
+
+}  // namespace
+
+void Codec<OptionValue>::pack(Packer& out, const OptionValue& value) {
+  if (const auto* pair = std::get_if<std::array<double, 2>>(&value)) {
+    detail::pack(out, std::pair((*pair)[0], (*pair)[1]));
+  } else if (const bool* flag = std::get_if<bool>(&value)) {
+    out.boolean(*flag);
+  } else {
+    out.real(std::get<double>(value));
+  }
+}
+
+OptionValue Codec<OptionValue>::unpack(Unpacker& in) {
+  if (in.peek() == wire::Tag::kTuple || in.peek() == wire::Tag::kList) {
+    const auto [first, second] = detail::unpack<std::pair<double, double>>(in);
+    return std::array{first, second};
+  }
+  return in.peek() == wire::Tag::kBool ? OptionValue(in.boolean()) : in.real();
+}
+
+OwnedOptimizer::OwnedOptimizer(Core& core, const Blueprint& blueprint,
+                               bool always_locks)
+    : core_(core),
+      hogwild_(blueprint.hogwild),
+      locks_(always_locks || !hogwild_) {
+  for (const auto& references : blueprint.params) {
+    Tensors& group = groups_.emplace_back();
+    for (const RRef<at::Tensor>& reference : references) {
+      const at::Tensor& param = reference.local_value();
+      costep::detail::check_param(param, params_.size());
+      group.push_back(param);
+      params_.push_back(param);
+      weights_.push_back(core.weights().manage(param));
+    }
+  }
+}
+
+OwnedOptimizer::Tensors OwnedOptimizer::gradients(uint64_t context_id) const {
+  Tensors grads = gradients_of(core_, context_id, params_);
+  return std::ranges::any_of(grads, &at::Tensor::defined) ? grads : Tensors();
+}
+
+// In the order of their addresses, which is the order of locking.
+std::vector<Weight*> OwnedOptimizer::weights_to_update(const Tensors& grads) {
+  std::vector<Weight*> weights;
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (grads[i].defined()) {
+      if (!weights_[i]->underlies(params_[i])) {
+        weights_[i] = core_.weights().manage(params_[i]);  // It has moved.
+      }
+      weights.push_back(weights_[i].get());
+    }
+  }
+  std::ranges::sort(weights);
+  weights.erase(std::ranges::unique(weights).begin(), weights.end());
+  return weights;
+}
+
+double OwnedOptimizer::squared_norm(uint64_t context_id,
+                                    const Settings& settings) {
+  const Tensors grads = gradients(context_id);
+  const std::lock_guard lock(mutex_);
+  return grads.empty() ? 0 : measure(settings, grads);
+}
+
+void OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
+                          std::optional<double> grad_norm) {
+  const Tensors grads = gradients(context_id);
+  if (grads.empty()) {
+    return;
+  }
+  std::optional<Gate::Writing> writing;
+  if (!hogwild_) {
+    // A little early, so that the caller hears the reason.
+    writing.emplace(core_.weights().gate(), 0.9 * core_.options().rpc_timeout);
+  }
+  const std::lock_guard lock(mutex_);
+  std::vector<std::unique_lock<std::mutex>> locks;
+  const uint64_t now = core_.weights().tick();
+  for (Weight* weight : weights_to_update(grads)) {
+    if (locks_) {
+      locks.emplace_back(weight->update_mutex);
+    }
+    if (hogwild_) {
+      weight->hogwild = true;
+    } else {
+      weight->preserve_pins(now);
+    }
+  }
+  apply(settings, grads, grad_norm);
+}
+
+void OwnedOptimizer::zero_grad(uint64_t context_id) {
+  drop_gradients(core_, context_id, params_);
+}
+
+std::vector<NamedTensors> OwnedOptimizer::state() {
+  const std::lock_guard lock(mutex_);
+  return copy_state();
+}
+
+void add_optimizer_builtins(Functions& functions) {
+  using Settings = OwnedOptimizer::Settings;
+  functions.add(kMakeOptimizer, [](Agent& agent, const Blueprint& blueprint) {
+    return std::pair(OwnedRef(agent, std::make_shared<NativeOptimizer>(
+                                         core_of(agent), blueprint)),
+                     std::string());
+  });
+  functions.add(kSquaredNorm, [](const OwnedRef& self, uint64_t context_id,
+                                 const Settings& settings) {
+    return self.local_value()->squared_norm(context_id, settings);
+  });
+  functions.add(kStep,
+                [](const OwnedRef& self, uint64_t context_id,
+                   const Settings& settings, std::optional<double> norm) {
+                  self.local_value()->step(context_id, settings, norm);
+                });
+  functions.add(kZeroGrad, [](const OwnedRef& self, uint64_t context_id) {
+    self.local_value()->zero_grad(context_id);
+  });
+  functions.add(
+      kState, [](const OwnedRef& self) { return self.local_value()->state(); });
+}
+
+}  // namespace costep::rpc::detail

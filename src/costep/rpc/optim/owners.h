@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "costep/rpc/optim/owned_optimizer.h"
+
+namespace costep::rpc::detail {
+
+/// The trainer's side of a DistributedOptimizer, in both languages: one
+/// optimizer on each owner of the parameters. Each operation runs on all owners
+/// at once, waits for every one, and reports each that failed.
+class Owners {
+ public:
+  using Settings = std::vector<GroupSettings>;
+
+  /// Makes the optimizers. `blueprint` is that of the whole.
+  explicit Owners(Blueprint blueprint);
+
+  /// Returns the norm over all owners, if any group clips.
+  std::optional<double> step(uint64_t context_id,
+                             const Settings& settings) const;
+
+  void zero_grad(uint64_t context_id) const;
+
+  /// Each parameter's state, group after group.
+  std::vector<NamedTensors> state() const;
+
+  /// The pickled default options of a Python optimizer.
+  const std::string& defaults() const { return defaults_; }
+
+ private:
+  struct Owner {
+    OwnedRef optimizer;
+    std::vector<size_t> positions;  // Of its parameters, among all.
+  };
+
+  template <class Result, class... Args>
+  std::vector<Future<Result>> on_each(const char* action, const char* function,
+                                      const Args&... args) const;
+
+  Core& core() const { return owners_[0].optimizer.reference()->core(); }
+
+  std::vector<Owner> owners_;
+  size_t size_ = 0;
+  std::string defaults_;
+};
+
+}  // namespace costep::rpc::detail

@@ -1,0 +1,379 @@
+import copy
+import ctypes
+import functools
+import os
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import costep.optim
+from costep import UsageError, autograd, rpc
+from costep.optim._distributed import DistributedOptimizer
+from tests.rpc.workers import holds_nothing
+from tests.support import run
+
+pytestmark = pytest.mark.usefixtures("job")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+class SignSGD(torch.optim.Optimizer):
+    """Has no costep rule, and keeps state that is no tensor."""
+
+    def __init__(self, params, lr=0.01):
+        if lr > 1:
+            raise ValueError("too steep")
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (p for p in group["params"] if p.grad is not None):
+                steps = self.state[param].setdefault("steps", [])
+                steps.append(None)
+                param -= (
+                    group["lr"] / len(steps) * (param.grad + param.grad.sign())
+                )
+
+
+def place(tensors):
+    """Copies of `tensors` on three owners, of which this worker is one."""
+    return [
+        rpc.remote(i % 3, torch.nn.Parameter, (tensor.detach(),))
+        for i, tensor in enumerate(tensors)
+    ]
+
+
+def loss_of(tables, sparse=False):
+    value = torch.ones(())
+    for table in tables:
+        rows = torch.embedding(table, torch.tensor([0, 2]), sparse=sparse)
+        value = value.sin() * rows + rows.square()
+    return value.sum()
+
+
+class Twins:
+    """The same training, distributed and in PyTorch alone."""
+
+    def __init__(self, sparse=False):
+        generator = torch.Generator().manual_seed(0)
+        self.params = [
+            torch.randn(3, 4, generator=generator).requires_grad_()
+            for _ in range(4)
+        ]
+        self.rrefs, self.sparse = place(self.params), sparse
+
+    def step(self, ours, theirs, passes=1, before_step=lambda: None):
+        theirs.zero_grad()
+        with autograd.context() as context_id:
+            for _ in range(passes):
+                loss = loss_of([r.to_here() for r in self.rrefs], self.sparse)
+                autograd.backward(context_id, [loss])
+                loss_of(self.params, self.sparse).backward()
+            ours.step(context_id)
+        before_step()
+        theirs.step()
+        assert_close([rref.to_here() for rref in self.rrefs], self.params)
+
+
+RULES = "Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+CLASSES = [getattr(torch.optim, name) for name in RULES.split()]
+CLASSES += [torch.optim.SparseAdam, torch.optim.ASGD, SignSGD]
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_every_rule_matches_local_training_and_trades_state(cls):
+    twins = Twins(sparse=cls is torch.optim.SparseAdam)
+    ours = DistributedOptimizer(cls, twins.rrefs, 0.02)
+    theirs = cls(twins.params, 0.02)
+    for _ in range(3):
+        twins.step(ours, theirs)
+    saved = ours.state_dict()
+    ours = DistributedOptimizer(cls, twins.rrefs, lr=0.5)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    theirs = cls(twins.params, lr=0.5)
+    theirs.load_state_dict(saved)
+    for _ in range(3):
+        twins.step(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("cls", "local"),
+    [(costep.optim.Adam, torch.optim.Adam), (SignSGD, SignSGD)],
+)
+def test_groups_schedulers_clipping_and_accumulation(cls, local):
+    twins = Twins()
+
+    def groups(params):
+        return [{"params": params[:2], "lr": 0.1}, {"params": params[2:3]}]
+
+    ours = DistributedOptimizer(cls, groups(twins.rrefs), max_grad_norm=0.5)
+    theirs = local(groups(twins.params))
+    schedulers = [
+        torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+        for optimizer in (ours, theirs)
+    ]
+    stepped = twins.params[:3]
+
+    def clip():
+        norm = torch.nn.utils.clip_grad_norm_(stepped, 0.5)
+        assert ours.grad_norm == pytest.approx(norm.item(), rel=1e-5)
+
+    for _ in range(4):
+        twins.step(ours, theirs, passes=2, before_step=clip)
+        for scheduler in schedulers:
+            scheduler.step()
+    ours.add_param_group({"params": twins.rrefs[3], "lr": 0.3})
+    theirs.add_param_group({"params": twins.params[3], "lr": 0.3})
+    stepped = twins.params
+    twins.step(ours, theirs, before_step=clip)
+    for group in ours.param_groups:
+        group["max_grad_norm"] = None
+    twins.step(ours, theirs)
+    assert ours.grad_norm is None
+
+
+def step_down(optimizer, *rrefs):
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [r.to_here().sum() for r in rrefs])
+        optimizer.step(context_id)
+
+
+def test_an_owner_that_the_pass_never_reached_does_nothing():
+    rrefs = place([torch.ones(1)] * 3)
+    optimizer = DistributedOptimizer(torch.optim.SGD, rrefs, 1, weight_decay=1)
+    step_down(optimizer, rrefs[1])
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rrefs[2].to_here().sum()])
+        optimizer.zero_grad()
+        optimizer.step(context_id)
+    assert [rref.to_here().item() for rref in rrefs] == [1, -1, 1]
+    with pytest.raises(UsageError, match=f"context with id {context_id}"):
+        optimizer.step(context_id)
+
+
+def test_construction_raises_the_constructors_error():
+    rrefs = place([torch.ones(1)] * 3)
+    with pytest.raises(ValueError, match=r"(?s)3 of 3 owners.*too steep"):
+        DistributedOptimizer(SignSGD, rrefs, lr=2)
+    with pytest.raises(ValueError, match="lr"):
+        DistributedOptimizer(torch.optim.SGD, rrefs, lr=-1)
+    with pytest.raises(TypeError, match=r"RRef\(param\)"):
+        DistributedOptimizer(torch.optim.SGD, [torch.ones(1)])
+    with pytest.raises(UsageError, match="Python list, not a at::Tensor"):
+        DistributedOptimizer(torch.optim.SGD, [rpc.remote(1, list)])
+    with pytest.raises(ValueError, match="empty"):
+        DistributedOptimizer(torch.optim.SGD, [])
+
+
+def test_a_step_reports_each_owner_that_failed():
+    a, b, c = place([torch.ones(3, 1)] * 3)
+    optimizer = DistributedOptimizer(torch.optim.Adam, [a, b, c], lr=1)
+    with autograd.context() as context_id:
+        sparse = loss_of([b.to_here(), c.to_here()], sparse=True)
+        autograd.backward(context_id, [a.to_here().sum(), sparse])
+        each = r"(?s)2 of 3 owners.*'worker1'.*sparse.*'worker2'.*sparse"
+        with pytest.raises(UsageError, match=each):
+            optimizer.step(context_id)
+    assert_close(a.to_here().data, torch.zeros(3, 1))
+
+
+def test_a_bad_state_changes_no_owner():
+    twins = Twins()
+    ours = DistributedOptimizer(torch.optim.Adam, twins.rrefs)
+    theirs = torch.optim.Adam(twins.params)
+    twins.step(ours, theirs)
+    saved = ours.state_dict()
+    saved["param_groups"][0]["lr"] = 5
+    saved["state"][1]["exp_avg"] += 1
+    saved["state"][2]["exp_avg"] = torch.zeros(7)
+    with pytest.raises(UsageError, match=r"(?s)'worker2'.*exp_avg"):
+        ours.load_state_dict(saved)
+    twins.step(ours, theirs)
+
+
+def train(cls, rref, steps, hogwild=False):
+    optimizer = DistributedOptimizer(cls, [rref], lr=1, hogwild=hogwild)
+    for _ in range(steps):
+        step_down(optimizer, rref)
+
+
+class PlainSGD(torch.optim.SGD):
+    """As a subclass, it runs in Python."""
+
+
+def test_eight_trainers_lose_no_update():
+    rref = rpc.remote(1, torch.nn.Parameter, (torch.zeros(100_000),))
+    classes = [torch.optim.SGD, PlainSGD] * 4
+    torch.futures.wait_all(
+        [rpc.rpc_async(i // 2, train, (classes[i], rref, 25)) for i in range(8)]
+    )
+    assert rref.to_here().unique().tolist() == [-200]
+
+
+def test_a_function_in_a_context_can_step_its_own_worker():
+    rref = rpc.remote(1, torch.nn.Parameter, (torch.zeros(1),))
+    with autograd.context():
+        rpc.rpc_sync(1, train, (torch.optim.SGD, rref, 2))
+    assert rref.to_here().item() == -2
+
+
+USES = {
+    "linear": torch.nn.functional.linear,
+    "matmul": torch.matmul,
+    "multiply": torch.mul,
+    "layer_norm": lambda x, w: torch.layer_norm(x, w.shape, w).sin(),
+    "checkpoint": functools.partial(checkpoint, torch.mul, use_reentrant=False),
+}
+
+
+def use(how, x, rref):
+    return USES[how](x, rref.local_value()).sum()
+
+
+@pytest.mark.parametrize("hogwild", [False, True])
+@pytest.mark.parametrize("how", USES)
+def test_another_trainer_steps_between_forward_and_backward(how, hogwild):
+    old, x = torch.randn(4, 4), torch.randn(4, 4, requires_grad=True)
+    rref = rpc.remote(1, torch.nn.Parameter, (old,))
+    ours = DistributedOptimizer(torch.optim.SGD, [rref], hogwild=hogwild)
+    with autograd.context() as context_id:
+        loss = rpc.rpc_sync(1, use, (how, x, rref))
+        rpc.rpc_sync(2, train, (torch.optim.SGD, rref, 1, hogwild))
+        if how == "checkpoint" and not hogwild:
+            with pytest.raises(RuntimeError, match="cannot be recomputed"):
+                autograd.backward(context_id, [loss])
+            return
+        autograd.backward(context_id, [loss])
+        gradient = autograd.get_gradients(context_id)[x]
+        ours.step(context_id)
+    if not hogwild or how != "layer_norm":
+        USES[how](x, old - 1 if hogwild else old).sum().backward()
+        assert_close(gradient, x.grad)
+
+
+@torch.no_grad()
+def meddle(rref):
+    rref.local_value().add_(1)
+
+
+def overwrite(x):
+    y = x.exp()
+    return y.add_(1)
+
+
+def test_other_changes_in_place_are_still_caught():
+    rref = rpc.remote(1, torch.nn.Parameter, (torch.ones(2),))
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rref])
+    x = torch.ones(2, requires_grad=True)
+    with autograd.context() as context_id:
+        losses = [rpc.rpc_sync(1, use, ("multiply", x, rref))]
+        rpc.rpc_sync(1, meddle, (rref,))
+        step_down(optimizer, rref)
+        losses.append(rpc.rpc_sync(1, overwrite, (x,)).sum())
+        for loss in losses:
+            with pytest.raises(RuntimeError, match="modified by an inplace"):
+                autograd.backward(context_id, [loss])
+
+
+def hold_the_gil(inside, release):
+    """Opens a pipe and waits on another, in C calls that keep the GIL."""
+    libc = ctypes.PyDLL(None)
+    sys.setswitchinterval(1000)
+    waiting = os.open(release, os.O_RDWR)
+    libc.close(libc.open(os.fsencode(inside), os.O_WRONLY))
+    libc.read(waiting, ctypes.create_string_buffer(1), 1)
+    sys.setswitchinterval(0.005)
+    os.close(waiting)
+
+
+def test_a_step_completes_while_another_thread_holds_the_owners_gil(tmp_path):
+    inside, release = tmp_path / "inside", tmp_path / "release"
+    os.mkfifo(inside)
+    os.mkfifo(release)
+    module = rpc.RemoteModule("worker1", torch.nn.Linear, (2, 1))
+    _, bias = rrefs = module.remote_parameters()
+    before = bias.to_here()
+    optimizer = DistributedOptimizer(torch.optim.Adam, rrefs, lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [module(torch.ones(2)).sum()])
+        with ThreadPoolExecutor(1) as outside_the_context:
+            call = rpc.rpc_async, 1, hold_the_gil, (inside, release)
+            holder = outside_the_context.submit(*call).result()
+        inside.read_bytes()
+        try:
+            optimizer.step(context_id)
+            assert not holder.done()
+        finally:
+            release.write_bytes(b"x")
+    holder.wait()
+    assert_close(bias.to_here().data, before.data - 1)
+
+
+def resident_bytes():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize()
+
+
+def test_ten_thousand_contexts_leave_nothing_behind():
+    module = rpc.RemoteModule("worker1", torch.nn.Linear, (32, 32))
+    optimizer = DistributedOptimizer(
+        torch.optim.SGD, module.remote_parameters()
+    )
+    x, sizes = torch.randn(8, 32), []
+    for steps in (1000, 9000):
+        for _ in range(steps):
+            with autograd.context() as context_id:
+                y = module.get_module_rref().remote().forward(x).to_here()
+                autograd.backward(context_id, [y.square().mean()])
+                optimizer.step(context_id)
+        sizes.append([rpc.rpc_sync(rank, resident_bytes) for rank in (0, 1)])
+    for early, late in zip(*sizes, strict=True):
+        assert late - early < 9000 * 200
+    del module, optimizer
+    assert holds_nothing(4)
+
+
+def call(module, x):
+    return module(x)
+
+
+def test_remote_module():
+    module = rpc.RemoteModule("rank:1/cpu", torch.nn.BatchNorm1d, (2,))
+    x = torch.randn(4, 2)
+    local = torch.nn.BatchNorm1d(2)
+    assert_close(rpc.rpc_sync(2, call, (module, x)), local(x))
+    parent = torch.nn.Sequential(module, torch.nn.Linear(2, 2)).eval()
+    assert_close(module.forward_async(x).wait(), local.eval()(x))
+    again = rpc.RemoteModule.init_from_module_rref(
+        "worker1", module.get_module_rref()
+    )
+    assert_close(again(x), local(x))
+    assert [r.owner_name() for r in again.remote_parameters()] == [
+        "worker1"
+    ] * 2
+    assert len(list(parent.parameters())) == 2
+    for refused in (module.parameters, parent.state_dict):
+        with pytest.raises(UsageError, match="remote_parameters"):
+            refused()
+    with pytest.raises(UsageError, match=r"nn\.Module"):
+        rpc.RemoteModule("worker1", list)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("split_model", 3), ("parameter_server", 3)]
+)
+def test_the_examples_learn(name, size):
+    script = EXAMPLES / f"{name}.py"
+    result = run("costep-run", "-n", size, sys.executable, script)
+    assert result.returncode == 0, result.stderr
+    losses = [line.split()[-3::2] for line in result.stdout.splitlines()]
+    assert losses and all(
+        float(last) < float(first) / 10 for first, last in losses
+    )
