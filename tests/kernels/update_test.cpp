@@ -22,6 +22,8 @@ namespace {
 constexpr Progress kNow{.step = 7, .scalar = 0.25};
 constexpr double kScale = 0.37;
 
+std::mt19937 seeded(std::uint32_t seed) { return std::mt19937(seed); }
+
 template <class S>
 std::vector<S> random_values(std::mt19937& random, std::size_t size, double low,
                              double high) {
@@ -47,7 +49,7 @@ struct Buffers {
   std::array<std::vector<S>, kMaxSlots> slots;
 
   explicit Buffers(std::int64_t count) : size(count) {
-    std::mt19937 random(count);
+    std::mt19937 random = seeded(count);
     master = random_values<float>(random, size + 2, -2, 2);
     param.assign(master.begin(), master.end());
     grad = random_values<P>(random, size + 2, -1, 1);
@@ -138,7 +140,7 @@ TEST(Kernels, SumsGradientCopiesAndWritesEveryParameterCopy) {
   constexpr std::int64_t kSize = 21;
   constexpr std::ptrdiff_t kBytes = kSize * sizeof(float);
   const std::array<std::ptrdiff_t, 3> copies{-kBytes, 0, kBytes};
-  std::mt19937 random(1);
+  std::mt19937 random = seeded(1);
   const auto grads = random_values<float>(random, 3 * kSize, -1, 1);
   const auto before = random_values<float>(random, 3 * kSize, -1, 1);
   for (const Isa isa : supported_isas()) {
@@ -174,7 +176,7 @@ TEST(Kernels, NotANumberSurvivesRoundingToBFloat16) {
 }
 
 TEST(Driver, NormIsAccurateAndHasTheSameBitsEverywhere) {
-  std::mt19937 random(2);
+  std::mt19937 random = seeded(2);
   const auto values = random_values<float>(random, 200003, -1, 1);
   double expected = 0;
   for (const double value : values) {

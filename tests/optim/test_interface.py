@@ -125,6 +125,15 @@ def test_edits_to_groups_and_state_take_effect(edit):
     assert_close(*map(snapshot, optimizers))
 
 
+def test_a_step_count_of_nan_spoils_only_its_own_parameter():
+    optimizers = pair()
+    ADAMW.train(*optimizers)
+    for optimizer in optimizers:
+        first_state(optimizer)["step"].fill_(float("nan"))
+    ADAMW.train(*optimizers)
+    assert_close(*map(snapshot, optimizers), equal_nan=True)
+
+
 def test_state_follows_a_parameter_to_another_dtype():
     ours, theirs = pair()
     ADAMW.train(ours, theirs)

@@ -61,7 +61,7 @@ OPTIONS = {
     "RAdam": {**ADAM, "decoupled_weight_decay": FLAG},
 }
 
-# For each dtype: the one that PyTorch computes the answer in, and the tolerance.
+# For each dtype: the one that PyTorch computes the answer in, and a tolerance.
 # Half types must be right to one unit in the last place.
 DTYPES = {
     torch.float64: (torch.float64, 1e-9),

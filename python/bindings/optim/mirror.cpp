@@ -53,7 +53,7 @@ bool is_unchanged(const Snapshot& seen, const auto& walk) {
 
 /// The attribute `state`, which must not be converted: that would copy it.
 py::dict states_of(py::handle source) {
-  const py::object states = source.attr("state");
+  py::object states = source.attr("state");
   if (PyDict_Check(states.ptr()) == 0) {
     detail::refuse("optimizer.state must be a dict, not ",
                    Py_TYPE(states.ptr())->tp_name);

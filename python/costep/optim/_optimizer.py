@@ -168,7 +168,8 @@ def _restore(optimizer: Any, saved: StateDict) -> StateDict:
         optimizer.param_groups, saved["param_groups"], strict=True
     ):
         # Checkpoints of older PyTorch versions lack the newer flags.
-        group = {k: False for k, v in old.items() if isinstance(v, bool)}
+        flags = [name for name, value in old.items() if isinstance(value, bool)]
+        group: dict[str, Any] = dict.fromkeys(flags, False)
         group |= {name: old[name] for name in _EXTRAS if name in old} | new
         if group.get("capturable"):  # says how it ran, not what it computed
             group["capturable"] = False

@@ -21,6 +21,7 @@
 //                 advance(scalar, step) in each step.
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -49,7 +50,13 @@ struct Progress {
   double scalar = 1;   ///< the rule's scalar, already advanced
   bool fresh = false;  ///< a slot was created for this step
 
-  bool operator==(const Progress&) const = default;
+  /// Compares bits, so that a NaN from a damaged state equals itself.
+  bool operator==(const Progress& other) const {
+    using Bits = std::uint64_t;
+    return std::bit_cast<Bits>(step) == std::bit_cast<Bits>(other.step) &&
+           std::bit_cast<Bits>(scalar) == std::bit_cast<Bits>(other.scalar) &&
+           fresh == other.fresh;
+  }
 
   /// The bias correction of a moving average: 1 - beta^step.
   double debias(double beta) const { return 1 - std::pow(beta, step); }

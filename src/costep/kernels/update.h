@@ -26,10 +26,10 @@ void update(const Rule& rule, Isa isa, Format format, double scale,
       const Progress now = spans[next].progress;
       const typename Rule::template Update<T> constants(rule, now);
       with_target(isa, [&](auto target) {
-        do {
+        for (; next < spans.size() && spans[next].progress == now; ++next) {
           update_span<P, S, kSlots>(target, constants, spans[next],
                                     static_cast<T>(scale));
-        } while (++next < spans.size() && spans[next].progress == now);
+        }
       });
     }
   });

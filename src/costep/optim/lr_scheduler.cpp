@@ -68,7 +68,7 @@ void LrScheduler::set_steps(std::int64_t steps) {
     detail::refuse("a schedule has no step ", steps);
   }
   const double factor = schedule_(steps);
-  if (!(factor >= 0 && std::isfinite(factor))) {
+  if (factor < 0 || !std::isfinite(factor)) {
     detail::refuse("the schedule's factor at step ", steps, " is ", factor,
                    ", but must be finite and not negative");
   }

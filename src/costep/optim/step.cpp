@@ -79,7 +79,7 @@ void check_step_options(const StepOptions& options) {
     refuse("grad_scale must be finite, but is ", options.grad_scale);
   }
   if (options.loss_scale &&
-      !(*options.loss_scale > 0 && std::isfinite(*options.loss_scale))) {
+      (*options.loss_scale <= 0 || !std::isfinite(*options.loss_scale))) {
     refuse("loss_scale must be finite and above 0, but is ",
            *options.loss_scale);
   }
