@@ -8,6 +8,12 @@ endif()
 
 if(COSTEP_DEVELOP)
   set(package "${CMAKE_CURRENT_SOURCE_DIR}/costep")
+  # The entry point that an installed package would have.
+  set(info "${PROJECT_BINARY_DIR}/site/costep-${PROJECT_VERSION}.dist-info")
+  file(CONFIGURE OUTPUT "${info}/METADATA"
+       CONTENT "Metadata-Version: 2.1\nName: costep\nVersion: ${PROJECT_VERSION}\n")
+  file(CONFIGURE OUTPUT "${info}/entry_points.txt"
+       CONTENT "[torch.distributed.backends]\ncostep = costep._backend:register\n")
 else()
   set(package "${CMAKE_CURRENT_BINARY_DIR}/costep")
 endif()

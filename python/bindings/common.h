@@ -15,10 +15,11 @@ namespace costep::python {
 
 namespace py = pybind11;
 
-/// Makes this module raise costep's C++ exceptions as their Python twins.
+/// Makes every module, PyTorch's too, raise costep's C++ exceptions as their
+/// Python twins.
 inline void translate_errors() {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
-  py::register_local_exception_translator([](std::exception_ptr error) {
+  py::register_exception_translator([](std::exception_ptr error) {
     const auto raise = [](const char* type, const std::exception& caught) {
       py::set_error(py::module_::import("costep._errors").attr(type),
                     caught.what());

@@ -1,7 +1,24 @@
 """Distributed optimizers for PyTorch."""
 
+# isort: off
 from costep import _compatibility  # noqa: F401  (before any compiled module)
+
+# isort: on
+from costep import _backend, functional, optim
 from costep._build import VERSION as __version__  # noqa: N811
 from costep._errors import CommError, UsageError
+from costep._groups import Counters, counters
+from costep._spawn import spawn
 
-__all__ = ["CommError", "UsageError", "__version__"]
+__all__ = [
+    "CommError",
+    "Counters",
+    "UsageError",
+    "__version__",
+    "counters",
+    "functional",
+    "optim",
+    "spawn",
+]
+
+_backend.register()

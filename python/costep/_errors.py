@@ -9,3 +9,8 @@ class UsageError(ValueError, RuntimeError):
 
 class CommError(DistBackendError):
     """A failure of communication: a dead, late or disagreeing peer."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """BaseException.add_note, which Python 3.10 lacks."""
+    error.__dict__.setdefault("__notes__", []).append(note)

@@ -109,14 +109,13 @@ at::Tensor reduce_scatter_flat(const at::Tensor& x, ReduceOp op,
 at::Tensor all_reduce(const at::Tensor& x, ReduceOp op, const Group& group,
                       Loss loss) {
   if (needs_operands(x, op)) {
-    const bool replicated = loss == Loss::kReplicated;
-    std::vector<at::Tensor> all =
-        all_gather_single((replicated ? x.detach() : x).unsqueeze(0), 0, group)
-            .unbind();
-    if (replicated) {
-      all[group.rank()] = x;
+    if (loss == Loss::kPerRank) {
+      return fold(all_gather_single(x.unsqueeze(0), 0, group), op);
     }
-    return fold(at::stack(all), op);
+    // Gathers by summing, which has the replicated convention.
+    std::vector<at::Tensor> own(group.size(), at::zeros_like(x));
+    own[group.rank()] = x;
+    return fold(all_reduce(at::stack(own), ReduceOp::kSum, group, loss), op);
   }
   const auto map = [&](const at::Tensor& own) {
     at::Tensor result = dense_copy(own);

@@ -82,6 +82,10 @@ Work Group::async(std::function<void(const Group&)> calls) const {
   return Work(completion);
 }
 
+void Group::synchronize() const {
+  state().in_turn([] {});
+}
+
 Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
                      int tag) const {
   const Op op = sending ? Op::kSend : Op::kRecv;

@@ -137,6 +137,9 @@ class Group {
   ///     Work work = group.async([x](const Group& g) { g.all_reduce(x); });
   Work async(std::function<void(const Group&)> calls) const;
 
+  /// Waits until this rank's earlier collectives have ended, well or badly.
+  void synchronize() const;
+
   // Messages. Those from one sender with one tag arrive in order. They are not
   // ordered with collectives.
 

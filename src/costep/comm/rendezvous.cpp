@@ -69,7 +69,9 @@ int master_port() {
              : 15000 + static_cast<int>(std::hash<std::string>{}(job) % 14000);
 }
 
-Store open_store(int rank, int size, Deadline& deadline) {
+}  // namespace
+
+Store store_from_env(int rank, int size, Deadline& deadline) {
   // torchrun may itself have been started by costep-run, and then prevails.
   const bool elastic = !text("TORCHELASTIC_RESTART_COUNT").empty();
   if (!elastic && !text("COSTEP_STORE").empty()) {
@@ -85,8 +87,6 @@ Store open_store(int rank, int size, Deadline& deadline) {
       .under("attempt" + text("TORCHELASTIC_RESTART_COUNT"));
 }
 
-}  // namespace
-
 Rendezvous rendezvous_from_env(Deadline& deadline) {
   for (const Launcher& launcher : kLaunchers) {
     // A batch script has SLURM_PROCID but is no step, so the size decides.
@@ -94,7 +94,7 @@ Rendezvous rendezvous_from_env(Deadline& deadline) {
         (&launcher == kLaunchers.data() && !text(launcher.rank).empty())) {
       const int size = number(launcher.size, 1, INT_MAX);
       const int rank = number(launcher.rank, 0, size - 1);
-      return {open_store(rank, size, deadline), rank, size};
+      return {store_from_env(rank, size, deadline), rank, size};
     }
   }
   return {Store::in_memory(), 0, 1};

@@ -16,6 +16,9 @@ struct Rendezvous {
 /// so take a `fresh` view of the store.
 Rendezvous rendezvous_from_env(Deadline& deadline);
 
+/// The store of that environment, for a rank and size that the caller knows.
+Store store_from_env(int rank, int size, Deadline& deadline);
+
 /// The first host of a Slurm host list such as "node[03-07,09],other".
 std::string first_host(const std::string& list);
 

@@ -3,6 +3,7 @@
 #include <iostream>
 #include <numeric>
 
+#include "costep/comm/alarm.h"
 #include "costep/comm/group_state.h"
 
 namespace costep {
@@ -37,6 +38,7 @@ class Outcome {
       const std::string message = detail::message_of(error);
       reason_ = c10::str("rank ", rank,
                          " threw: ", message.substr(0, message.find('\n')));
+      alarm->sound(reason_);
     }
     changed_.notify_all();
   }
@@ -45,14 +47,6 @@ class Outcome {
     const std::lock_guard lock(mutex_);
     std::erase(running_, rank);
     changed_.notify_all();
-  }
-
-  /// Throws a CommError once any rank has failed.
-  void check() {
-    const std::lock_guard lock(mutex_);
-    if (error_) {
-      throw CommError(reason_);
-    }
   }
 
   void report_stuck_ranks() {
@@ -72,6 +66,9 @@ class Outcome {
     }
   }
 
+  const std::shared_ptr<detail::Alarm> alarm =
+      std::make_shared<detail::Alarm>();
+
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -88,14 +85,9 @@ void spawn(int size, const std::function<void(Group)>& rank_main,
     detail::refuse("spawn: the number of ranks must be positive, but is ",
                    size);
   }
-  const auto outcome = std::make_shared<Outcome>(size);
+  Outcome outcome(size);
   GroupOptions watched = options;
-  watched.interrupt = [outcome, interrupt = options.interrupt] {
-    outcome->check();
-    if (interrupt) {
-      interrupt();
-    }
-  };
+  watched.interrupt = detail::Alarm::watch(outcome.alarm, options.interrupt);
   const detail::Store store = detail::Store::in_memory();
   const int threads = detail::ThreadRank::share_of_threads(size);
 
@@ -107,13 +99,13 @@ void spawn(int size, const std::function<void(Group)>& rank_main,
                                           watched.interrupt);
       rank_main(Group(world));
     } catch (...) {
-      outcome->fail(rank, std::current_exception());
+      outcome.fail(rank, std::current_exception());
       if (world) {
         world->fail("its work", std::current_exception());
       }
     }
     world = nullptr;
-    outcome->finish(rank);
+    outcome.finish(rank);
   };
 
   {
@@ -122,13 +114,13 @@ void spawn(int size, const std::function<void(Group)>& rank_main,
       try {
         ranks.emplace_back(run_rank, rank);
       } catch (const std::system_error&) {
-        outcome->fail(rank, std::current_exception());
-        outcome->finish(rank);
+        outcome.fail(rank, std::current_exception());
+        outcome.finish(rank);
       }
     }
-    outcome->report_stuck_ranks();
+    outcome.report_stuck_ranks();
   }
-  outcome->rethrow();
+  outcome.rethrow();
 }
 
 }  // namespace costep

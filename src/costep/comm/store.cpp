@@ -89,9 +89,14 @@ Store Store::tcp(const std::string& host, int port, bool serve,
     options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
         std::chrono::duration<double>(deadline.seconds()));
   }
-  return guarded([&] {
-    return Store(c10::make_intrusive<c10d::TCPStore>(host, options));
-  });
+  const auto store = guarded(
+      [&] { return c10::make_intrusive<c10d::TCPStore>(host, options); });
+  if (serve) {
+    // The server runs until the process ends, and later stores share it.
+    // Otherwise a rank that meets again could reach it just before it closed.
+    c10::raw::intrusive_ptr::incref(store.get());
+  }
+  return Store(store);
 }
 
 Store Store::under(const std::string& prefix) const {

@@ -12,9 +12,10 @@ namespace costep {
 namespace detail {
 namespace {
 
-// A thread rank carries this dispatch key, which lies just above the CPU
-// kernels. Operators fall through it unless they take a generator.
-constexpr c10::DispatchKey kKey = c10::DispatchKey::CustomRNGKeyId;
+// A thread rank carries this dispatch key, which PyTorch itself leaves unused.
+// Operators fall through it unless they take a generator. CustomRNGKeyId would
+// not do: it counts as a back end, so composite kernels would shadow the CPU's.
+constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 thread_local at::Generator* own_generator = nullptr;
 
@@ -35,11 +36,15 @@ void supply_generator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   c10::IValue& generator =
       *(stack->end() - std::ssize(op.schema().arguments()) +
         generator_position(op.schema()));
+  // A Python mode or subclass calls the operator again if it wants real
+  // numbers.
   if (own_generator != nullptr && generator.isNone() &&
-      keys.highestBackendKey() == c10::BackendComponent::CPUBit) {
+      keys.highestBackendKey() == c10::BackendComponent::CPUBit &&
+      !keys.has(c10::DispatchKey::Python)) {
     generator = *own_generator;
   }
-  op.redispatchBoxed(keys.remove(kKey), stack);
+  op.redispatchBoxed(
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 }
 
 /// The kernels stay registered, since removing them would race with threads

@@ -78,8 +78,13 @@ class TorchBackend final : public c10d::Backend {
   /// Peers learn that this rank has left even if Python keeps the object.
   void shutdown() override {
     Group dropped;
-    const std::lock_guard lock(mutex_);
-    std::swap(dropped, group_);
+    {
+      const std::lock_guard lock(mutex_);
+      std::swap(dropped, group_);
+    }
+    if (dropped.is_member()) {
+      dropped.synchronize();
+    }
   }
 
   Handle broadcast(Tensors& tensors,
@@ -310,6 +315,14 @@ c10::intrusive_ptr<c10d::Backend> cpu_backend(c10d::ProcessGroup& group) {
 
 c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group) {
   return c10::make_intrusive<TorchBackend>(group);
+}
+
+std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group) {
+  const auto backend = cpu_backend(group);
+  const std::string name = backend ? backend->getBackendName() : "";
+  return name == "gloo" || name == "costep"
+             ? backend->getBackendOptions()->timeout
+             : GroupOptions().timeout;
 }
 
 ReduceOp from_c10d(const c10d::ReduceOp& op) {

@@ -228,7 +228,10 @@ void C10dBackend::all_to_all(Call& call, Pieces outputs, Pieces inputs) {
 }
 
 void C10dBackend::start(Transfer transfer, Completion& /*completion*/) {
-  std::vector<at::Tensor> tensors{tensor_of(transfer.piece)};
+  // Gloo cannot receive nothing from any source, so nothing travels as a byte.
+  std::vector<at::Tensor> tensors{transfer.piece.bytes > 0
+                                      ? tensor_of(transfer.piece)
+                                      : scratch(1).zero_()};
   c10::intrusive_ptr<c10d::Work> work;
   try {
     if (transfer.sending) {

@@ -1,0 +1,126 @@
+// costep._comm: the c10d back end, differentiable collectives and thread ranks.
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/utils/pybind.h>
+
+#include "bindings/common.h"
+#include "costep/comm/alarm.h"
+#include "costep/comm/functional.h"
+#include "costep/comm/thread_rank.h"
+#include "costep/comm/torch_backend.h"
+
+namespace costep::python {
+namespace {
+
+using NoGil = py::call_guard<py::gil_scoped_release>;
+using detail::Alarm;
+
+c10::intrusive_ptr<c10d::Backend> create_backend(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+    std::chrono::milliseconds timeout, const std::shared_ptr<Alarm>& alarm) {
+  const GroupOptions options{
+      .timeout = timeout,
+      .interrupt = alarm ? Alarm::watch(alarm, {}) : Interrupt(signal_check())};
+  const py::gil_scoped_release no_gil;
+  return as_c10d_backend(Group::connect(store, rank, size, options));
+}
+
+void bind_group(py::module_& module) {
+  py::class_<Group>(module, "Group")
+      .def(py::init([](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
+        return Group::from_c10d(group, {.timeout = timeout_of(*group),
+                                        .interrupt = signal_check()});
+      }))
+      .def("backend", &Group::backend)
+      .def("abort", &Group::abort, NoGil())
+      .def("counters", [](const Group& group) {
+        const Counters counters = group.counters();
+        return std::tuple(
+            counters.calls, counters.bytes,
+            std::chrono::duration<double>(counters.waited).count());
+      });
+  module.def("create_backend", &create_backend);
+}
+
+void bind_functional(py::module_& module) {
+  namespace F = functional;
+  using Tensors = std::vector<at::Tensor>;
+  using Splits = std::vector<std::int64_t>;
+  using Op = c10d::ReduceOp;
+  module.def(
+      "all_reduce",
+      [](const at::Tensor& x, const Op& op, const Group& group,
+         bool replicated) {
+        return F::all_reduce(
+            x, from_c10d(op), group,
+            replicated ? F::Loss::kReplicated : F::Loss::kPerRank);
+      },
+      NoGil());
+  module.def("all_gather", &F::all_gather, NoGil());
+  module.def("all_gather_single", &F::all_gather_single, NoGil());
+  module.def(
+      "reduce_scatter",
+      [](const Tensors& xs, const Op& op, const Group& group) {
+        return F::reduce_scatter(xs, from_c10d(op), group);
+      },
+      NoGil());
+  module.def(
+      "reduce_scatter_single",
+      [](const at::Tensor& x, const Op& op, std::int64_t dim,
+         const Group& group) {
+        return F::reduce_scatter_single(x, from_c10d(op), dim, group);
+      },
+      NoGil());
+  module.def(
+      "all_to_all",
+      [](const Tensors& xs, const Group& group) {
+        return F::all_to_all(xs, group);
+      },
+      NoGil());
+  module.def(
+      "all_to_all_single",
+      [](const at::Tensor& x, const Splits& received, const Splits& sent,
+         const Group& group) {
+        return F::all_to_all_single(x, received, sent, group);
+      },
+      NoGil());
+  module.def("broadcast", &F::broadcast, NoGil());
+  module.def(
+      "reduce",
+      [](const at::Tensor& x, int root, const Op& op, const Group& group) {
+        return F::reduce(x, root, from_c10d(op), group);
+      },
+      NoGil());
+  module.def("gather", &F::gather, NoGil());
+  module.def(
+      "scatter",
+      [](const Tensors& xs, int root, const Group& group) {
+        return F::scatter(xs, root, group);
+      },
+      NoGil());
+}
+
+void bind_threads(py::module_& module) {
+  using detail::ThreadRank;
+  py::class_<Alarm, std::shared_ptr<Alarm>>(module, "Alarm")
+      .def(py::init())
+      .def("sound", &Alarm::sound);
+  module.def("share_of_threads", &ThreadRank::share_of_threads);
+  module.def("run_as_thread_rank", [](int threads, const py::function& body) {
+    const ThreadRank own_globals(threads);
+    return body(ThreadRank::generator());
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_comm, module) {
+  translate_errors();
+  bind_group(module);
+  bind_functional(module);
+  bind_threads(module);
+}
+
+}  // namespace costep::python

@@ -1,0 +1,59 @@
+"""From the groups that users pass to those that the compiled modules take."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from costep import _comm
+from costep._errors import UsageError
+
+
+def process_group(group: Any) -> dist.ProcessGroup:
+    """The group meant by None, a group, a 1-D mesh or a (mesh, dim) pair."""
+    if group is None:
+        group = dist.group.WORLD
+        if group is None:
+            raise UsageError(
+                "there is no default process group; call "
+                'torch.distributed.init_process_group("costep") first'
+            )
+    elif isinstance(group, tuple):
+        group = group[0].get_group(group[1])
+    elif isinstance(group, dist.DeviceMesh):
+        group = group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise UsageError("this rank is not a member of the group")
+        raise TypeError(f"expected a process group, but got {group!r}")
+    return group
+
+
+def native(group: Any) -> _comm.Group:
+    return _comm.Group(process_group(group))
+
+
+class Counters(NamedTuple):
+    """What one rank has done in one group."""
+
+    calls: int
+    bytes: int
+    """Of the tensors passed as inputs, or in place."""
+    waited: float
+    """Seconds spent waiting for peers and the network."""
+
+
+def counters(group: dist.ProcessGroup | None = None) -> Counters:
+    """This rank's counters in a group of the back end "costep".
+
+    >>> import costep, torch
+    >>> def work(rank):
+    ...     dist.all_reduce(torch.ones(10))
+    ...     return costep.counters()[:2]
+    >>> costep.spawn(work, 2, threads=True)
+    [(1, 40), (1, 40)]
+    """
+    group = process_group(group)
+    backend = dist.get_backend_config(group)
+    if "cpu:costep" not in backend:
+        raise UsageError(f'only the back end "costep" counts, not "{backend}"')
+    return Counters(*_comm.Group(group).counters())

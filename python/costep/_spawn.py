@@ -1,0 +1,46 @@
+"""Runs a function as the ranks of a job on this host."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar
+
+from costep._errors import UsageError
+from costep._spawn_processes import spawn_processes
+from costep._spawn_threads import spawn_threads
+
+T = TypeVar("T")
+
+
+def spawn(
+    fn: Callable[[int], T],
+    world_size: int,
+    threads: bool = False,
+    *,
+    timeout: timedelta = timedelta(minutes=10),
+) -> list[T]:
+    """Calls `fn(rank)` on each rank, and returns the results in rank order.
+
+    The default process group is ready, on the back end "costep", and `timeout`
+    is its longest wait. When a rank fails the others are stopped, and its error
+    is raised here.
+
+    Ranks are new processes, so `fn` and its results must pickle. With `threads`
+    they are threads, each with its own process groups and generator: they start
+    at once and take any callable, but share the GIL.
+
+    >>> import costep, torch, torch.distributed as dist
+    >>> def total(rank):
+    ...     x = torch.tensor([rank + 1.0])
+    ...     dist.all_reduce(x)
+    ...     return x.item()
+    >>> costep.spawn(total, 3, threads=True)
+    [6.0, 6.0, 6.0]
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, but is {fn!r}")
+    if not isinstance(world_size, int) or world_size < 1:
+        raise UsageError(f"world_size must be 1 or more, but is {world_size!r}")
+    if not isinstance(timeout, timedelta):
+        raise TypeError(f"timeout must be a timedelta, but is {timeout!r}")
+    start = spawn_threads if threads else spawn_processes
+    return start(fn, world_size, timeout)

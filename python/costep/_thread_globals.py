@@ -1,0 +1,116 @@
+"""Gives each thread rank its own view of PyTorch's process-wide state.
+
+While any thread world runs, torch.distributed's table of groups and
+torch.random's generator are replaced by proxies. A proxy shows a thread rank its
+own object, and every other thread the original.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d as c10d
+
+from costep import _comm
+
+
+class _World:
+    """An empty table of groups, with the fields of PyTorch's."""
+
+    def __init__(self) -> None:
+        self.default_pg: Any = None
+        self.group_count = 0
+        self.comms: list[Any] = []
+        self.pg_map: dict[Any, Any] = {}
+        self.pg_names: dict[Any, Any] = {}
+        self.pg_group_ranks: dict[Any, Any] = {}
+        self.pg_backend_config: dict[Any, Any] = {}
+        self.pg_coalesce_state: dict[Any, Any] = {}
+        self.pg_to_tag: dict[Any, Any] = {}
+        self.tags_to_pg: dict[Any, Any] = {}
+
+    pg_config_info = c10d._World.pg_config_info
+
+
+@dataclass
+class ThreadRank:
+    """What one thread rank has for itself."""
+
+    alarm: _comm.Alarm
+    generator: torch.Generator | None = None
+    world: _World = field(default_factory=_World)
+
+
+_local = threading.local()
+_lock = threading.Lock()
+_users = 0
+_undo = ExitStack()
+
+
+def current_rank() -> ThreadRank | None:
+    return getattr(_local, "rank", None)
+
+
+def become(rank: ThreadRank) -> None:
+    """Makes the calling thread `rank`, for the rest of its life."""
+    _local.rank = rank
+
+
+def _proxy(original: object, name: str) -> object:
+    """Forwards to the thread rank's attribute `name`, or else to `original`."""
+
+    def target() -> object:
+        rank = current_rank()
+        return original if rank is None else getattr(rank, name)
+
+    class Proxy:
+        def __getattr__(self, attribute: str) -> Any:
+            return getattr(target(), attribute)
+
+        def __setattr__(self, attribute: str, value: object) -> None:
+            setattr(target(), attribute, value)
+
+    return Proxy()
+
+
+def _replace(module: object, name: str, make: Callable[[Any], object]) -> None:
+    original = getattr(module, name)
+    _undo.callback(setattr, module, name, original)
+    setattr(module, name, make(original))
+
+
+def _install() -> None:
+    _undo.callback(lambda: c10d._update_default_pg(c10d._world.default_pg))
+    _replace(c10d, "_world", lambda old: _proxy(old, "world"))
+    _replace(
+        torch.random, "default_generator", lambda old: _proxy(old, "generator")
+    )
+    # Every rank's init_process_group overwrites these.
+    _replace(c10d, "_backend", lambda old: old)
+    _replace(c10d, "_default_pg_init_method", lambda old: old)
+    _replace(sys, "excepthook", lambda old: old)
+    # Makes c10d look up groups by name in a table of the thread's own.
+    isolate = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
+    isolate(True)
+    _undo.callback(isolate, False)
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    """Keeps the proxies in place. Worlds may overlap in time."""
+    global _users
+    try:
+        with _lock:
+            _users += 1
+            if _users == 1:
+                _install()
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _undo.close()

@@ -1,0 +1,54 @@
+"""What test_jobs.py starts as the ranks of a job: `python job.py NAME`."""
+
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def train():
+    # costep is not imported yet, so PyTorch finds it by its entry point.
+    dist.init_process_group("costep")
+    from costep._groups import native
+    from tests.comm.test_backend import stock_ddp
+
+    stock_ddp(dist.get_rank())
+    size = dist.get_world_size()
+    say(f"trained as {dist.get_rank()} of {size} on {native(None).backend()}")
+    dist.destroy_process_group()
+
+
+def until_failure():
+    dist.init_process_group("costep", timeout=timedelta(seconds=30))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    say("ready")
+    try:
+        while True:
+            dist.all_reduce(torch.ones(1000))
+    except dist.DistBackendError as error:
+        say(f"raised {error}")
+
+
+def interrupted():
+    dist.init_process_group("costep")
+    if dist.get_rank() == 1:
+        time.sleep(1)
+    else:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        try:
+            dist.barrier()
+        except KeyboardInterrupt:
+            say("interrupted")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

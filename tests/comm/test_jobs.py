@@ -1,0 +1,136 @@
+"""Jobs under each launcher, on one host and on two."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import free_port, run
+
+CPP = ["test_comm", "--gtest_filter=Job.*"]
+
+
+def python_job(name):
+    return ["python", "-m", "tests.comm.job", name]
+
+
+def trained(output):
+    return sorted(re.findall(r"trained as (\d) of (\d) on (\w+)", output))
+
+
+def everyone(size, backend):
+    return [(str(rank), str(size), backend) for rank in range(size)]
+
+
+@contextlib.contextmanager
+def started(commands):
+    """Starts each (command, environment) pair, and stops what is left."""
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for command, environment in commands:
+            variables = {
+                name: str(value) for name, value in environment.items()
+            }
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, **variables},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        yield processes
+
+
+def output_of(commands):
+    with started(commands) as processes:
+        output = "".join(p.communicate(timeout=120)[0] for p in processes)
+        assert [p.returncode for p in processes] == [0] * len(commands), output
+    return output
+
+
+@pytest.mark.parametrize(
+    ("variables", "backend"),
+    [({}, "local"), ({"COSTEP_BACKEND": "gloo", "COSTEP_DEBUG": 1}, "c10d")],
+)
+def test_costep_run(variables, backend):
+    output = output_of([(["costep-run", "-n", "3", *CPP], variables)])
+    assert trained(output) == everyone(3, backend)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_open_mpi():
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3"]
+    assert trained(output_of([([*mpirun, *CPP], {})])) == everyone(3, "local")
+
+
+def test_the_variables_of_a_slurm_step():
+    step = {
+        "SLURM_STEP_NUM_TASKS": 2,
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2]",
+        "MASTER_PORT": free_port(),
+    }
+    ranks = [(CPP, {**step, "SLURM_PROCID": rank}) for rank in (1, 0)]
+    assert trained(output_of(ranks)) == everyone(2, "local")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANK": 0}, "WORLD_SIZE must be a whole number"),
+        (
+            {"RANK": 2, "WORLD_SIZE": 2},
+            "RANK must be a whole number from 0 to 1",
+        ),
+        ({"RANK": 0, "WORLD_SIZE": 2}, "MASTER_ADDR is not set"),
+        ({"COSTEP_BACKEND": "nccl"}, "COSTEP_BACKEND must be 'gloo' or 'auto'"),
+    ],
+)
+def test_a_bad_environment_is_named(variables, message):
+    assert message in run(*CPP, **variables).stdout
+
+
+@pytest.mark.parametrize(
+    "program", [CPP, python_job("train")], ids=["cpp", "python"]
+)
+def test_two_hosts_train_under_torchrun(hosts, program):
+    torchrun = ["torchrun", "--nnodes=2", "--nproc-per-node=2", "--no-python"]
+    torchrun += [f"--master-addr={hosts[0].address}"]
+    agents = [
+        (host.command(*torchrun, f"--node-rank={node}", *program), {})
+        for node, host in enumerate(hosts)
+    ]
+    assert trained(output_of(agents)) == everyone(4, "tiered")
+
+
+def test_a_cut_link_ends_in_an_error_on_every_rank(hosts):
+    job = {
+        "WORLD_SIZE": 3,
+        "MASTER_ADDR": hosts[0].address,
+        "MASTER_PORT": 29500,
+    }
+    ranks = [
+        (
+            hosts[rank % 2].command(*python_job("until_failure")),
+            {**job, "RANK": rank},
+        )
+        for rank in range(3)
+    ]
+    with started(ranks) as processes:
+        for process in processes:
+            assert "ready\n" in iter(process.stdout.readline, "")
+        hosts[1].cut_link()
+        for process in processes:
+            assert re.search(
+                r"raised all_reduce .* waited 2 s", process.stdout.read()
+            )
+            assert process.wait() == 0
+
+
+def test_ctrl_c_ends_a_wait():
+    command = ["costep-run", "-n", "2", *python_job("interrupted")]
+    assert "[0] interrupted" in output_of([(command, {})])

@@ -1,0 +1,148 @@
+"""costep.spawn, with threads and with processes."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import costep
+from costep import _spawn_threads
+
+
+def total(rank):
+    x = torch.tensor([rank + 1.0])
+    dist.all_reduce(x)
+    return x
+
+
+class TwoArgumentsError(Exception):
+    def __init__(self, what, where):
+        super().__init__(f"{what} at {where}")
+
+
+def raises_on_one(rank):
+    if rank == 1:
+        raise TwoArgumentsError("bad batch", 7)
+    dist.barrier()
+
+
+def dies_on_one(rank):
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def test_processes_return_tensors():
+    assert costep.spawn(total, 2) == [3, 3]
+
+
+def test_a_process_error_arrives_with_its_traceback():
+    with pytest.raises(RuntimeError, match="bad batch at 7") as caught:
+        costep.spawn(raises_on_one, 2)
+    assert "in raises_on_one" in caught.value.__notes__[0]
+
+
+def test_a_killed_process_is_named():
+    with pytest.raises(RuntimeError, match="rank 1 ended on SIGKILL"):
+        costep.spawn(dies_on_one, 2)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(costep.UsageError, match="threads=True"):
+        costep.spawn(lambda rank: rank, 2)
+    with pytest.raises(costep.UsageError, match="world_size"):
+        costep.spawn(total, 0)
+
+
+def test_threads_work_again_after_a_failure_and_leave_nothing():
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for _ in range(3):
+        with pytest.raises(TwoArgumentsError, match="bad batch"):
+            costep.spawn(raises_on_one, 3, threads=True)
+        assert costep.spawn(total, 3, threads=True) == [6, 6, 6]
+    assert not [t for t in threading.enumerate() if "costep rank" in t.name]
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_a_failure_wakes_ranks_in_other_groups():
+    def work(rank):
+        pair = dist.new_group([0, 1])
+        dist.barrier()
+        if rank == 2:
+            raise KeyError("lost")
+        dist.recv(torch.ones(1), 1 - rank, group=pair)
+
+    with pytest.raises(KeyError, match="lost") as caught:
+        costep.spawn(work, 3, threads=True)
+    assert len(caught.value.__notes__) == 1, "no rank was left running"
+
+
+def test_a_stuck_thread_is_reported(monkeypatch):
+    monkeypatch.setattr(_spawn_threads, "GRACE_SECONDS", 0.2)
+    release = threading.Event()
+
+    def stuck_on_zero(rank):
+        dist.barrier()
+        if rank == 1:
+            raise KeyError("lost")
+        release.wait()
+
+    with pytest.raises(KeyError) as caught:
+        costep.spawn(stuck_on_zero, 2, threads=True)
+    release.set()
+    assert "rank 0 is still running" in caught.value.__notes__[-1]
+    assert "stuck_on_zero" in caught.value.__notes__[-1]
+
+
+def test_ctrl_c_ends_busy_threads():
+    def forever(rank):
+        if rank == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while True:
+            dist.barrier()
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        costep.spawn(forever, 2, threads=True)
+    assert not hasattr(caught.value, "__notes__"), "no rank was left running"
+
+
+def test_each_thread_has_its_own_generator():
+    def draw(rank):
+        torch.manual_seed(rank % 2)
+        layer = torch.nn.Linear(9, 9)
+        with torch.random.fork_rng():
+            torch.rand(5)
+        dropped = [torch.dropout(layer.weight, 0.5, True) for _ in range(50)]
+        return torch.stack(dropped).detach()
+
+    expected = [draw(rank) for rank in range(4)]
+    state = torch.get_rng_state()
+    drawn = costep.spawn(draw, 4, threads=True)
+    torch.testing.assert_close(drawn, expected, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_callers_own_state_is_left_alone():
+    hook = sys.excepthook
+    dist.init_process_group(
+        "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    try:
+        before = dist.group.WORLD, sys.excepthook, torch.get_num_threads()
+        assert costep.spawn(total, 2, threads=True) == [3, 3]
+        assert (
+            dist.group.WORLD,
+            sys.excepthook,
+            torch.get_num_threads(),
+        ) == before
+        assert dist.get_backend() == "gloo"
+        assert costep.functional.all_reduce(torch.ones(1)) == 1
+        name = dist.group.WORLD.group_name
+        assert dist.distributed_c10d._resolve_process_group(name) is before[0]
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
