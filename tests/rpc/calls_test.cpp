@@ -194,6 +194,21 @@ TEST(Calls, AFastSenderIsHeldBack) {
   EXPECT_EQ(gate.arrivals, 105);
 }
 
+TEST(Calls, OneSendersCallsStartInOrderWhateverTheirSize) {
+  std::vector<int> order;
+  Functions functions;
+  functions.add(
+      "note", [&](int number, const std::string&) { order.push_back(number); });
+  const Job job(2, functions, {.num_worker_threads = 1});
+  std::vector<int> expected(3000);
+  for (int i = 0; i < std::ssize(expected); ++i) {
+    expected[i] = i;
+    job[0].rpc_async(1, "note", i, std::string(i % 7 == 0 ? i * 100 : 9, 'x'));
+  }
+  job.shutdown();
+  EXPECT_EQ(order, expected);
+}
+
 int shared_mappings() {
   std::ifstream maps("/proc/self/maps");
   int count = 0;

@@ -54,8 +54,17 @@ void check_names_differ(const std::vector<WorkerInfo>& workers) {
   }
 }
 
-std::unique_ptr<BlockSource> connect_blocks(const std::string& name, int rank) {
+// The greeting is the entrance of `express`, if given, and then the rank.
+std::unique_ptr<BlockSource> greet_locally(const std::string& name, int rank,
+                                           const Express* express) {
   Descriptor socket = costep::detail::connect_to(name);
+  try {
+    if (express != nullptr) {
+      costep::detail::send_descriptor(socket, express->entrance());
+    }
+  } catch (const CommError&) {  // NOLINT(bugprone-empty-catch)
+    // Too many descriptors are in flight, so this peer takes the slow way.
+  }
   if (::send(socket.get(), &rank, sizeof rank, MSG_NOSIGNAL) < 0) {
     costep::detail::throw_errno("cannot greet a worker on this host");
   }
@@ -80,7 +89,8 @@ Links::Links(const std::string& name,
       peers(rendezvous.size),
       hub(shared_hub ? shared_hub : make_hub()),
       inbound(hub, ZMQ_DEALER),
-      outbound(hub, ZMQ_ROUTER) {
+      outbound(hub, ZMQ_ROUTER),
+      express(rank, rendezvous.size) {
   const int size = rendezvous.size;
   const auto store = rendezvous.store.fresh("rpc", rank);
 
@@ -125,7 +135,9 @@ Links::Links(const std::string& name,
       throw CommError(c10::str("worker '", card.name, "' has the bad address ",
                                card.local_endpoint));
     }
-    peers[peer].blocks_out = connect_blocks(card.block_socket, rank);
+    peers[peer].blocks_out =
+        greet_locally(card.block_socket, rank,
+                      shared_hub || peer == rank ? nullptr : &express);
     connect_to(peer, peer == rank ? inproc : card.local_endpoint);
   }
   if (distant.empty()) {
@@ -152,11 +164,16 @@ Links::Links(const std::string& name,
   }
 }
 
-void Links::accept_block_sockets() {
+void Links::accept_local_peers() {
   while (Descriptor socket = block_listener.accept()) {
     int peer = -1;
+    Descriptor entrance;
+    if (recv(socket.get(), &peer, sizeof peer, MSG_PEEK) == 1) {
+      entrance = costep::detail::receive_descriptor(socket);
+    }
     if (recv(socket.get(), &peer, sizeof peer, 0) == sizeof peer && peer >= 0 &&
         peer < std::ssize(peers)) {
+      express.connect(peer, std::move(entrance));
       peers[peer].blocks_in = std::make_unique<BlockSink>(std::move(socket));
     }
   }

@@ -8,6 +8,7 @@
 #include "costep/comm/local/socket.h"
 #include "costep/comm/rendezvous.h"
 #include "costep/rpc/transport/blocks.h"
+#include "costep/rpc/transport/express.h"
 #include "costep/rpc/zeromq/security.h"
 #include "costep/rpc/zeromq/socket.h"
 
@@ -29,8 +30,9 @@ struct Links {
         const AgentOptions& options, const std::shared_ptr<Hub>& shared_hub,
         costep::detail::Deadline& deadline);
 
-  /// Fills in `blocks_in`, once every peer has been heard from.
-  void accept_block_sockets();
+  /// Fills in `blocks_in` and connects `express`, once every peer has been
+  /// heard from.
+  void accept_local_peers();
 
   /// What addresses `peer` on the outbound socket.
   static std::string route(int peer) { return std::to_string(peer); }
@@ -46,6 +48,7 @@ struct Links {
   std::optional<Socket> monitor;
   Socket outbound;
   costep::detail::Listener block_listener;
+  Express express;
 };
 
 }  // namespace costep::rpc::detail

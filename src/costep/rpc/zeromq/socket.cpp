@@ -104,6 +104,14 @@ bool Socket::receive(Frame& frame, bool wait) {
          }) >= 0;
 }
 
+int Socket::descriptor() const {
+  int descriptor = -1;
+  size_t size = sizeof descriptor;
+  check(zmq_getsockopt(socket_.get(), ZMQ_FD, &descriptor, &size) == 0,
+        "find a socket's descriptor");
+  return descriptor;
+}
+
 std::string random_endpoint(const std::string& scheme) {
   std::random_device random;
   return c10::str(scheme, "costep-rpc-", random(), "-", random(), "-", random(),

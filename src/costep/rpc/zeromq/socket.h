@@ -70,6 +70,9 @@ class Socket {
   /// False if nothing has come: at once, or if `wait`, by the socket's timeout.
   bool receive(Frame& frame, bool wait = false);
 
+  /// Becomes readable if something comes after `receive` has found nothing.
+  int descriptor() const;
+
  private:
   std::shared_ptr<Hub> hub_;
   std::unique_ptr<void, int (*)(void*)> socket_;

@@ -1,8 +1,10 @@
 #include "costep/rpc/transport/transport.h"
 
 #include <c10/util/Exception.h>
+#include <poll.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <deque>
 #include <mutex>
@@ -24,6 +26,10 @@ constexpr int kTicksPerHeartbeat = 5;
 // reports its death, so they get a moment to arrive.
 constexpr int kTicksOfGrace = 3;
 constexpr auto kLongestFarewell = std::chrono::seconds(2);
+
+void warn_of_refusal(const std::exception& error) {
+  TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
+}
 
 class ZeroMqTransport final : public Transport {
  public:
@@ -59,13 +65,14 @@ class ZeroMqTransport final : public Transport {
   };
 
   void run();
+  void receive_slow(std::string_view frame);
   void receive(std::string_view frame);
   void tick();
   void take_leave();
   void serve_sockets();
   void bury(int peer, const std::string& cause);
   wire::Prefix prefix_of(wire::Reader& frame) const;
-  void post(int peer, std::vector<std::string> frames);
+  void post(int peer, std::vector<std::string> frames, bool by_express);
   void post(int peer, FrameType type, std::string_view text = "");
   int size() const { return std::ssize(peers_); }
 
@@ -78,6 +85,7 @@ class ZeroMqTransport final : public Transport {
   std::deque<Peer> peers_;
   const Seconds heartbeat_timeout_;
   std::vector<std::string> early_frames_;
+  const Express::Deliver deliver_ = [this](auto frame) { receive(frame); };
   int64_t ticks_ = 0;
   Listener* listener_ = nullptr;
   std::atomic<bool> closing_ = false;
@@ -100,7 +108,7 @@ void ZeroMqTransport::greet(costep::detail::Deadline& deadline) {
         std::erase(unheard, prefix_of(in).source);
         early_frames_.emplace_back(frame.bytes());
       } catch (const wire::Malformed& error) {
-        TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
+        warn_of_refusal(error);
       }
       continue;
     }
@@ -125,8 +133,7 @@ void ZeroMqTransport::greet(costep::detail::Deadline& deadline) {
                                   costep::detail::name_ranks(unheard)));
     }
   }
-  links_->accept_block_sockets();
-  links_->inbound.set(ZMQ_RCVTIMEO, static_cast<int>(kTick.count()));
+  links_->accept_local_peers();
 }
 
 void ZeroMqTransport::send(int peer, const Packet& packet) {
@@ -139,16 +146,23 @@ void ZeroMqTransport::send(int peer, const Packet& packet) {
     links = links_;
   }
   if (links && !peers_[peer].dead) {
-    post(peer, encode(packet, rank_, links->peers[peer].blocks_out.get()));
+    post(peer, encode(packet, rank_, links->peers[peer].blocks_out.get()),
+         /*by_express=*/true);
   }
 }
 
 // One lock for all of a packet's frames keeps them together.
-void ZeroMqTransport::post(int peer, std::vector<std::string> frames) {
+void ZeroMqTransport::post(int peer, std::vector<std::string> frames,
+                           bool by_express) {
   const std::lock_guard lock(outbound_mutex_);
+  if (!links_ || (frames.size() == 1 && by_express &&
+                  links_->express.send(peer, frames[0]))) {
+    return;
+  }
   for (std::string& frame : frames) {
-    if (links_ && links_->outbound.send(Links::route(peer), /*more=*/true)) {
+    if (links_->outbound.send(Links::route(peer), /*more=*/true)) {
       links_->outbound.send(std::move(frame));
+      links_->express.count_slow_sent(peer);
     }
   }
 }
@@ -156,20 +170,32 @@ void ZeroMqTransport::post(int peer, std::vector<std::string> frames) {
 void ZeroMqTransport::post(int peer, FrameType type, std::string_view text) {
   std::string frame;
   wire::put_prefix(frame, {type, static_cast<uint32_t>(rank_)});
-  post(peer, {frame.append(text)});
+  // Those who wait for these, as they start or leave, hear only ZeroMQ.
+  post(peer, {frame.append(text)}, /*by_express=*/false);
 }
 
 void ZeroMqTransport::run() {
   for (const std::string& frame : std::exchange(early_frames_, {})) {
-    receive(frame);
+    receive_slow(frame);
   }
+  std::array<pollfd, 2> sockets{{{links_->express.exit(), POLLIN},
+                                 {links_->inbound.descriptor(), POLLIN}}};
+  bool slow_may_wait = true;
   auto next_tick = Clock::now() + kTick;
   while (!closing_) {
-    if (Frame frame; links_->inbound.receive(frame, /*wait=*/true)) {
-      receive(frame.bytes());
+    poll(sockets.data(), sockets.size(), slow_may_wait ? 0 : kTick.count());
+    if (sockets[0].revents != 0) {
+      links_->express.collect(deliver_);
+    }
+    if (slow_may_wait || sockets[1].revents != 0) {
+      Frame frame;
+      slow_may_wait = links_->inbound.receive(frame);
+      if (slow_may_wait) {
+        receive_slow(frame.bytes());
+      }
     }
     if (const auto now = Clock::now(); now >= next_tick) {
-      // Early, so that a receive that times out always leads to a tick.
+      // Early, so that a poll that times out always leads to a tick.
       next_tick = now + kTick - std::chrono::milliseconds(2);
       tick();
     }
@@ -180,6 +206,13 @@ wire::Prefix ZeroMqTransport::prefix_of(wire::Reader& frame) const {
   const wire::Prefix prefix = wire::get_prefix(frame);
   wire::require(prefix.source < peers_.size(), "the sender is not in the job");
   return prefix;
+}
+
+void ZeroMqTransport::receive_slow(std::string_view frame) try {
+  wire::Reader in(frame);
+  links_->express.receive_slow(prefix_of(in).source, frame, deliver_);
+} catch (const wire::Malformed& error) {
+  warn_of_refusal(error);
 }
 
 void ZeroMqTransport::receive(std::string_view frame) try {
@@ -200,7 +233,7 @@ void ZeroMqTransport::receive(std::string_view frame) try {
     }
   }
 } catch (const std::exception& error) {
-  TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
+  warn_of_refusal(error);
 }
 
 void ZeroMqTransport::serve_sockets() {
