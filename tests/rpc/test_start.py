@@ -81,6 +81,10 @@ def test_mistakes_are_named():
         rpc.rpc_sync(0, print)
     with pytest.raises(UsageError, match="'no spaces'"):
         rpc.init_rpc("no spaces")
+    with pytest.raises(UsageError, match="both rank and world_size"):
+        rpc.init_rpc("a", rank=1)
+    with pytest.raises(UsageError, match="rank 2 and world_size 2"):
+        rpc.init_rpc("a", rank=2, world_size=2)
     with pytest.raises(TypeError, match="BackendType"):
         rpc.init_rpc("a", backend="gloo")
     options = rpc.TensorPipeRpcBackendOptions()

@@ -7,7 +7,7 @@
 #include "bindings/rpc/training.h"
 #include "bindings/rpc/values.h"
 #include "bindings/rpc/worker.h"
-#include "costep/rpc/core/core.h"
+#include "costep/rpc/core/start.h"
 
 namespace costep::python {
 namespace {
@@ -82,12 +82,27 @@ void bind_start_up(py::module_& module) {
           [](const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {
             return Rendezvous{detail::Store(store), rank, size};
           }))
-      .def_static("from_env", [](AgentOptions options) {
-        options.interrupt = signal_check();
-        const py::gil_scoped_release no_gil;
-        auto deadline = rpc::detail::start_up_deadline(options);
-        return detail::rendezvous_from_env(deadline);
-      });
+      .def_static("from_env",
+                  [](AgentOptions options, std::optional<int> rank,
+                     std::optional<int> size) -> Rendezvous {
+                    options.interrupt = signal_check();
+                    const py::gil_scoped_release no_gil;
+                    auto deadline = rpc::detail::start_up_deadline(options);
+                    if (rank && size) {
+                      rpc::detail::check_place(*rank, *size);
+                      return {detail::store_from_env(*rank, *size, deadline),
+                              *rank, *size};
+                    }
+                    Rendezvous found = detail::rendezvous_from_env(deadline);
+                    if (rank.value_or(found.rank) != found.rank ||
+                        size.value_or(found.size) != found.size) {
+                      detail::refuse(
+                          "pass both rank and world_size, or neither: by the ",
+                          "environment this is rank ", found.rank, " of ",
+                          found.size);
+                    }
+                    return found;
+                  });
 }
 
 void bind_worker(py::module_& module) {

@@ -1,9 +1,7 @@
 """Joining and leaving a job."""
 
 import atexit
-import contextlib
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,18 +12,11 @@ from costep.rpc._options import BackendType, RpcBackendOptions
 from costep.rpc._worker import State, current
 
 
-@contextlib.contextmanager
-def _environment(**values: int | None) -> Iterator[None]:
-    """Lets explicit arguments prevail over the launcher's variables."""
-    given = {k: str(v) for k, v in values.items() if v is not None}
-    before = {k: os.environ[k] for k in given if k in os.environ}
-    os.environ.update(given)
-    try:
-        yield
-    finally:
-        for name in given:
-            del os.environ[name]
-        os.environ.update(before)
+def _given(value: int | None, variable: str) -> int | None:
+    if value is not None and value != -1:
+        return value
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 def _rendezvous(
@@ -51,8 +42,7 @@ def _rendezvous(
             dist.get_rank() if rank is None else rank,
             dist.get_world_size(),
         )
-    with _environment(RANK=rank, WORLD_SIZE=size):
-        return _rpc.Rendezvous.from_env(options._native())
+    return _rpc.Rendezvous.from_env(options._native(), rank, size)
 
 
 def init_rpc(
@@ -88,9 +78,7 @@ def init_rpc(
         raise UsageError("RPC is already initialized; call shutdown first")
     native = options._native()
     State.rendezvous = _rendezvous(
-        options,
-        None if rank == -1 else rank,
-        None if world_size == -1 else world_size,
+        options, _given(rank, "RANK"), _given(world_size, "WORLD_SIZE")
     )
     worker = _rpc.Worker(name, State.rendezvous, native)
     State.worker, State.rpc_timeout = worker, options.rpc_timeout

@@ -37,6 +37,13 @@ void check_options(const AgentOptions& options) {
 
 }  // namespace
 
+void check_place(int rank, int size) {
+  if (size > kMostWorkers || rank < 0 || rank >= size) {
+    refuse("RPC needs 0 <= rank < world_size <= ", kMostWorkers,
+           ", but got rank ", rank, " and world_size ", size);
+  }
+}
+
 std::shared_ptr<Core> join_job(
     std::string name, Functions functions, const AgentOptions& options,
     std::optional<costep::detail::Rendezvous> rendezvous, Binding binding,
@@ -48,14 +55,9 @@ std::shared_ptr<Core> join_job(
     auto deadline = start_up_deadline(options);
     rendezvous = costep::detail::rendezvous_from_env(deadline);
   }
-  const int rank = rendezvous->rank;
-  const int size = rendezvous->size;
-  if (size > kMostWorkers || rank < 0 || rank >= size) {
-    refuse("RPC needs 0 <= rank < world_size <= ", kMostWorkers,
-           ", but got rank ", rank, " and world_size ", size);
-  }
+  check_place(rendezvous->rank, rendezvous->size);
   if (name.empty()) {
-    name = "worker" + std::to_string(rank);
+    name = "worker" + std::to_string(rendezvous->rank);
   }
   return std::make_shared<Core>(connect(name, *rendezvous, options, hub),
                                 std::move(functions), options,

@@ -5,6 +5,9 @@
 
 namespace costep::rpc::detail {
 
+/// Refuses a rank or a number of workers that is out of range.
+void check_place(int rank, int size);
+
 /// Checks the arguments, and connects to the job at `rendezvous`, or if that is
 /// empty to the one in the environment.
 std::shared_ptr<Core> join_job(
