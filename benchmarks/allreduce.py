@@ -63,11 +63,10 @@ def through_torch(ranks: int, sizes: list[int]) -> None:
 
 def from_cpp() -> None:
     if not shutil.which("bench_allreduce"):
-        print(
-            "\nThe C++ comparison needs Open MPI: sudo apt install libopenmpi-dev"
-        )
+        print("\nFrom C++ this needs Open MPI: sudo apt install libopenmpi-dev")
         return
     mpirun = ["mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-n", "2"]
+    mpirun += ["--mca", "btl", "self,sm"]  # shared memory, its fastest
     rows = []
     for line in subprocess.check_output(
         [*mpirun, "bench_allreduce"]

@@ -18,14 +18,13 @@ namespace py = pybind11;
 /// Makes every module, PyTorch's too, raise costep's C++ exceptions as their
 /// Python twins.
 inline void translate_errors() {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
   py::register_exception_translator([](std::exception_ptr error) {
     const auto raise = [](const char* type, const std::exception& caught) {
       py::set_error(py::module_::import("costep._errors").attr(type),
                     caught.what());
     };
     try {
-      std::rethrow_exception(error);
+      std::rethrow_exception(std::move(error));
     } catch (const UsageError& caught) {
       raise("UsageError", caught);
     } catch (const CommError& caught) {

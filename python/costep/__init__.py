@@ -4,7 +4,7 @@
 from costep import _compatibility  # noqa: F401  (before any compiled module)
 
 # isort: on
-from costep import _backend, functional, optim
+from costep import _backend, autograd, functional, optim, rpc
 from costep._build import VERSION as __version__  # noqa: N811
 from costep._errors import CommError, UsageError
 from costep._groups import Counters, counters
@@ -15,9 +15,11 @@ __all__ = [
     "Counters",
     "UsageError",
     "__version__",
+    "autograd",
     "counters",
     "functional",
     "optim",
+    "rpc",
     "spawn",
 ]
 

@@ -11,8 +11,8 @@ from costep._thread_globals import current_rank
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     thread = current_rank()
-    alarm = thread.alarm if thread else None
-    return _comm.create_backend(store, rank, size, timeout, alarm)
+    shared = thread.shared if thread else None
+    return _comm.create_backend(store, rank, size, timeout, shared)
 
 
 def register() -> None:

@@ -24,12 +24,14 @@ GRACE_SECONDS = 5.0
 
 
 class _Job(Generic[T]):
-    def __init__(self, fn: Callable[[int], T], size: int, timeout: timedelta):
+    def __init__(
+        self, fn: Callable[[int], T], size: int, timeout: timedelta
+    ) -> None:
         self.fn = fn
         self.timeout = timeout
         self.store = dist.HashStore()
-        self.alarm = _comm.Alarm()
-        self.ranks = [ThreadRank(self.alarm) for _ in range(size)]
+        self.shared = _comm.ThreadWorld(size)
+        self.ranks = [ThreadRank(self.shared) for _ in range(size)]
         self.results: dict[int, T] = {}
         self.errors: list[BaseException] = []
         self.changed = threading.Event()
@@ -46,8 +48,7 @@ class _Job(Generic[T]):
         ]
 
     def run_rank(self, rank: int, generator: torch.Generator) -> None:
-        self.ranks[rank].generator = generator
-        _thread_globals.become(self.ranks[rank])
+        _thread_globals.become(self.ranks[rank], generator)
         try:
             dist.init_process_group(
                 "costep",
@@ -74,7 +75,7 @@ class _Job(Generic[T]):
 
     def fail(self, error: BaseException, reason: str) -> None:
         self.errors.append(error)
-        self.alarm.sound(reason)
+        self.shared.sound_alarm(reason)
         # The alarm reaches only ranks that wait for long.
         for rank in self.ranks:
             for group in list(rank.world.pg_map):

@@ -1,8 +1,8 @@
 """Gives each thread rank its own view of PyTorch's process-wide state.
 
 While any thread world runs, torch.distributed's table of groups and
-torch.random's generator are replaced by proxies. A proxy shows a thread rank its
-own object, and every other thread the original.
+torch.random's generator are replaced by proxies. A proxy shows a thread rank
+its own object, and every other thread the original.
 """
 
 import sys
@@ -40,8 +40,7 @@ class _World:
 class ThreadRank:
     """What one thread rank has for itself."""
 
-    alarm: _comm.Alarm
-    generator: torch.Generator | None = None
+    shared: _comm.ThreadWorld
     world: _World = field(default_factory=_World)
 
 
@@ -55,24 +54,22 @@ def current_rank() -> ThreadRank | None:
     return getattr(_local, "rank", None)
 
 
-def become(rank: ThreadRank) -> None:
+def become(rank: ThreadRank, generator: torch.Generator) -> None:
     """Makes the calling thread `rank`, for the rest of its life."""
     _local.rank = rank
+    _local.world = rank.world
+    _local.generator = generator
 
 
 def _proxy(original: object, name: str) -> object:
     """Forwards to the thread rank's attribute `name`, or else to `original`."""
 
-    def target() -> object:
-        rank = current_rank()
-        return original if rank is None else getattr(rank, name)
-
     class Proxy:
-        def __getattr__(self, attribute: str) -> Any:
-            return getattr(target(), attribute)
+        def __getattribute__(self, attribute: str) -> Any:
+            return getattr(getattr(_local, name, original), attribute)
 
         def __setattr__(self, attribute: str, value: object) -> None:
-            setattr(target(), attribute, value)
+            setattr(getattr(_local, name, original), attribute, value)
 
     return Proxy()
 

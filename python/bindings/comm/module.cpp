@@ -7,6 +7,7 @@
 
 #include "bindings/common.h"
 #include "costep/comm/alarm.h"
+#include "costep/comm/baton.h"
 #include "costep/comm/functional.h"
 #include "costep/comm/thread_rank.h"
 #include "costep/comm/torch_backend.h"
@@ -15,22 +16,35 @@ namespace costep::python {
 namespace {
 
 using NoGil = py::call_guard<py::gil_scoped_release>;
-using detail::Alarm;
+using detail::from_c10d;
+
+/// What the ranks of one thread world share.
+struct ThreadWorld {
+  explicit ThreadWorld(unsigned size)
+      : baton(size <= std::thread::hardware_concurrency()
+                  ? std::make_shared<detail::Baton>()
+                  : nullptr) {}
+
+  std::shared_ptr<detail::Alarm> alarm = std::make_shared<detail::Alarm>();
+  std::shared_ptr<detail::Baton> baton;
+};
 
 c10::intrusive_ptr<c10d::Backend> create_backend(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-    std::chrono::milliseconds timeout, const std::shared_ptr<Alarm>& alarm) {
+    std::chrono::milliseconds timeout, const ThreadWorld* world) {
   const GroupOptions options{
       .timeout = timeout,
-      .interrupt = alarm ? Alarm::watch(alarm, {}) : Interrupt(signal_check())};
+      .interrupt = world != nullptr ? detail::Alarm::watch(world->alarm, {})
+                                    : Interrupt(signal_check())};
   const py::gil_scoped_release no_gil;
-  return as_c10d_backend(Group::connect(store, rank, size, options));
+  return detail::as_c10d_backend(Group::connect(store, rank, size, options),
+                                 world != nullptr ? world->baton : nullptr);
 }
 
 void bind_group(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def(py::init([](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-        return Group::from_c10d(group, {.timeout = timeout_of(*group),
+        return Group::from_c10d(group, {.timeout = detail::timeout_of(*group),
                                         .interrupt = signal_check()});
       }))
       .def("backend", &Group::backend)
@@ -104,9 +118,12 @@ void bind_functional(py::module_& module) {
 
 void bind_threads(py::module_& module) {
   using detail::ThreadRank;
-  py::class_<Alarm, std::shared_ptr<Alarm>>(module, "Alarm")
-      .def(py::init())
-      .def("sound", &Alarm::sound);
+  py::class_<ThreadWorld>(module, "ThreadWorld")
+      .def(py::init<unsigned>())
+      .def("sound_alarm",
+           [](const ThreadWorld& world, const std::string& reason) {
+             world.alarm->sound(reason);
+           });
   module.def("share_of_threads", &ThreadRank::share_of_threads);
   module.def("run_as_thread_rank", [](int threads, const py::function& body) {
     const ThreadRank own_globals(threads);

@@ -37,7 +37,10 @@ ino_t namespace_of(const char* path) {
 auto resolve(const std::string& host, int port, int type) {
   const addrinfo hints{.ai_socktype = type};
   addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) !=
+      0) {
+    found = nullptr;  // the name may resolve later
+  }
   return std::unique_ptr<addrinfo, void (*)(addrinfo*)>(found, freeaddrinfo);
 }
 

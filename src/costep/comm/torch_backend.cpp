@@ -4,6 +4,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "costep/comm/baton.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
 #include "costep/comm/network/c10d_backend.h"
@@ -16,6 +17,7 @@ using Tensors = std::vector<at::Tensor>;
 using TensorLists = std::vector<Tensors>;
 using Handle = c10::intrusive_ptr<c10d::Work>;
 using c10d::OpType;
+using detail::from_c10d;
 
 /// c10d's collectives do not count as writes for autograd, and programs rely on
 /// that. An alias with a version counter of its own hides ours.
@@ -48,8 +50,10 @@ Tensors only_if_root(const TensorLists& lists) {
 
 class TorchBackend final : public c10d::Backend {
  public:
-  explicit TorchBackend(const Group& group)
-      : c10d::Backend(group.rank(), group.size()), group_(group) {}
+  TorchBackend(const Group& group, std::shared_ptr<detail::Baton> baton)
+      : c10d::Backend(group.rank(), group.size()),
+        group_(group),
+        baton_(std::move(baton)) {}
 
   /// A copy, since shutdown() may drop the group meanwhile.
   Group group() const {
@@ -257,7 +261,9 @@ class TorchBackend final : public c10d::Backend {
   /// Every barrier here names the ranks that are missing.
   void monitoredBarrier(const c10d::BarrierOptions& options,
                         bool /*wait_all_ranks*/) override {
-    barrier(options)->wait();
+    if (const Handle work = barrier(options)) {
+      work->wait();
+    }
   }
 
   Handle send(Tensors& tensors, int destination, int tag) override {
@@ -296,12 +302,19 @@ class TorchBackend final : public c10d::Backend {
     if (options.asyncOp) {
       return wrap(type, current.async(std::move(calls)), std::move(results));
     }
+    if (baton_) {
+      baton_->put_down();
+    }
     calls(current);
-    return wrap(type, {}, std::move(results));
+    if (baton_) {
+      baton_->pick_up();
+    }
+    return nullptr;  // as NCCL does for a blocking call
   }
 
   mutable std::mutex mutex_;
   Group group_;
+  const std::shared_ptr<detail::Baton> baton_;
 };
 
 c10::intrusive_ptr<c10d::Backend> cpu_backend(c10d::ProcessGroup& group) {
@@ -314,10 +327,15 @@ c10::intrusive_ptr<c10d::Backend> cpu_backend(c10d::ProcessGroup& group) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group) {
-  return c10::make_intrusive<TorchBackend>(group);
+  return detail::as_c10d_backend(group, nullptr);
 }
 
-std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group) {
+c10::intrusive_ptr<c10d::Backend> detail::as_c10d_backend(
+    const Group& group, std::shared_ptr<Baton> baton) {
+  return c10::make_intrusive<TorchBackend>(group, std::move(baton));
+}
+
+std::chrono::milliseconds detail::timeout_of(c10d::ProcessGroup& group) {
   const auto backend = cpu_backend(group);
   const std::string name = backend ? backend->getBackendName() : "";
   return name == "gloo" || name == "costep"
@@ -325,7 +343,7 @@ std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group) {
              : GroupOptions().timeout;
 }
 
-ReduceOp from_c10d(const c10d::ReduceOp& op) {
+ReduceOp detail::from_c10d(const c10d::ReduceOp& op) {
   static_assert(ReduceOp::kBxor == +c10d::ReduceOp::BXOR,
                 "the two list their kinds in one order");
   if (op.op_ <= c10d::ReduceOp::BXOR) {

@@ -13,10 +13,19 @@ namespace costep {
 /// Python knows it as the back end "costep".
 c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group);
 
+namespace detail {
+
+class Baton;
+
+/// The same, for thread ranks that share the GIL if there is a `baton`.
+c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group,
+                                                  std::shared_ptr<Baton> baton);
+
 /// The timeout of a c10d group's CPU back end, or the default if it has none.
 std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group);
 
 /// c10d's operation as ours.
 ReduceOp from_c10d(const c10d::ReduceOp& op);
 
+}  // namespace detail
 }  // namespace costep
