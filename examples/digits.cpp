@@ -15,10 +15,13 @@
 #include "costep/comm/thread_rank.h"
 #include "costep/optim/lr_scheduler.h"
 #include "costep/parallel/data_parallel.h"
+#include "costep/rpc/distributed_optimizer.h"
+#include "costep/rpc/remote_module.h"
 
 namespace {
 
 constexpr int kEpochs = 30;
+constexpr double kRate = 5e-3;
 constexpr std::int64_t kBatch = 64;  // over all ranks
 
 struct Samples {
@@ -56,57 +59,102 @@ struct Classifier : torch::nn::Module {
   }
 };
 
-struct Strategy {
+/// Takes this rank's part in step `index`, on a batch of rows of the
+/// training set. Returns the loss, unless the step was another rank's.
+using Step = std::function<std::optional<double>(const at::Tensor& rows,
+                                                 std::int64_t index)>;
+
+/// One strategy's run, and what the table says of it.
+struct Run {
   const char* name;
-  std::optional<costep::FuseOptions> fuse;
-};
+  const costep::Group& world;
+  const Samples& training;
+  std::shared_ptr<Classifier> net = std::make_shared<Classifier>();
+  double steps_a_second = 0;
 
-struct Outcome {
-  double accuracy, steps_a_second;
-};
-
-Outcome train(const Strategy& strategy, const costep::Group& world,
-              const Samples& training, const Samples& held_out) {
-  costep::manual_seed(0);  // so all ranks shuffle alike
-  const std::int64_t batches = training.size() / kBatch;
-  const auto net = std::make_shared<Classifier>();
-  costep::DistributedDataParallel ddp(net, world);
-  costep::Optimizer optimizer(net->parameters(), costep::AdamW{.lr = 5e-3});
-  costep::LrScheduler scheduler(optimizer,
-                                costep::schedules::cosine(kEpochs * batches));
-  if (strategy.fuse) {
-    ddp.fuse_optimizer(optimizer, *strategy.fuse);
+  void train(const Step& step) {
+    const std::int64_t batches = training.size() / kBatch;
+    const auto start = std::chrono::steady_clock::now();
+    for (int epoch = 0; epoch < kEpochs; ++epoch) {
+      const at::Tensor order = at::randperm(training.size(), at::kLong);
+      std::vector<double> losses;
+      for (std::int64_t b = 0; b < batches; ++b) {
+        if (const auto loss = step(order.narrow(0, b * kBatch, kBatch),
+                                   epoch * batches + b)) {
+          losses.push_back(*loss);
+        }
+      }
+      if (world.rank() == 0 && (epoch == 0 || epoch % 10 == 9)) {
+        std::printf("%-28s epoch %2d  loss %.4f\n", name, epoch + 1,
+                    at::tensor(losses).mean().item<double>());
+        std::fflush(stdout);
+      }
+    }
+    world.barrier();
+    const std::chrono::duration<double> elapsed =
+        std::chrono::steady_clock::now() - start;
+    steps_a_second = kEpochs * batches / elapsed.count();
   }
 
-  const auto start = std::chrono::steady_clock::now();
-  for (int epoch = 1; epoch <= kEpochs; ++epoch) {
-    const at::Tensor order = at::randperm(training.size(), at::kLong);
-    double total = 0;
-    for (std::int64_t b = 0; b < batches; ++b) {
-      const Samples own = training[order.slice(0, b * kBatch + world.rank(),
-                                               (b + 1) * kBatch, world.size())];
-      const at::Tensor loss =
-          at::cross_entropy_loss(ddp(own.pixels), own.digits);
-      loss.backward();
-      optimizer.step();
-      optimizer.zero_grad();
-      scheduler.step();
-      total += loss.item<double>();
-    }
-    if (world.rank() == 0 && (epoch == 1 || epoch % 10 == 0)) {
-      std::printf("%-28s epoch %2d  loss %.4f\n", strategy.name, epoch,
-                  total / batches);
-      std::fflush(stdout);
-    }
+  costep::Schedule decay() const {
+    return costep::schedules::cosine(kEpochs * (training.size() / kBatch));
   }
-  const std::chrono::duration<double> elapsed =
-      std::chrono::steady_clock::now() - start;
 
-  const c10::NoGradGuard no_grad;
-  const at::Tensor right =
-      net->forward(held_out.pixels).argmax(1) == held_out.digits;
-  return {100 * right.sum().item<double>() / held_out.size(),
-          scheduler.steps() / elapsed.count()};
+  double accuracy(const Samples& samples) const {
+    const c10::NoGradGuard no_grad;
+    const at::Tensor right =
+        net->forward(samples.pixels).argmax(1) == samples.digits;
+    return 100 * right.sum().item<double>() / samples.size();
+  }
+};
+
+/// Every rank has a replica, and takes its share of each batch.
+void train_replicas(Run& run, std::optional<costep::FuseOptions> fuse) {
+  costep::DistributedDataParallel ddp(run.net, run.world);
+  costep::Optimizer optimizer(run.net->parameters(),
+                              costep::AdamW{.lr = kRate});
+  costep::LrScheduler scheduler(optimizer, run.decay());
+  if (fuse) {
+    ddp.fuse_optimizer(optimizer, *fuse);
+  }
+  run.train([&](const at::Tensor& rows, std::int64_t /*index*/) {
+    const Samples own =
+        run.training[rows.slice(0, run.world.rank(), kBatch, run.world.size())];
+    const at::Tensor loss = at::cross_entropy_loss(ddp(own.pixels), own.digits);
+    loss.backward();
+    optimizer.step();
+    optimizer.zero_grad();
+    scheduler.step();
+    return loss.item<double>();
+  });
+}
+
+/// Rank 0 owns the model. The ranks take whole batches in turn, each with its
+/// own optimizer and at its own pace.
+void train_on_owner(Run& run) {
+  costep::rpc::Functions functions;
+  costep::rpc::add_module(functions, "classifier",
+                          [net = run.net] { return net; });
+  costep::rpc::Agent agent("", functions);
+  const costep::rpc::RemoteModule remote(agent, "worker0", "classifier");
+  costep::DistributedOptimizer optimizer(remote.remote_parameters(),
+                                         costep::AdamW{});
+  const costep::Schedule decay = run.decay();
+  run.train(
+      [&](const at::Tensor& rows, std::int64_t index) -> std::optional<double> {
+        if (index % run.world.size() != run.world.rank()) {
+          return std::nullopt;
+        }
+        const Samples own = run.training[rows];
+        const costep::autograd::Context context(agent);
+        const at::Tensor loss =
+            at::cross_entropy_loss(remote.forward(own.pixels), own.digits);
+        costep::autograd::backward(agent, context.id(), {loss});
+        optimizer.set_lr(kRate * decay(index));
+        optimizer.step(context.id());
+        return loss.item<double>();
+      });
+  agent.shutdown();
 }
 
 }  // namespace
@@ -123,23 +171,25 @@ int main(int argc, char** argv) try {
   const Samples held_out = all[order.slice(0, 0, all.size() / 5)];
   const Samples training = all[order.slice(0, all.size() / 5)];
 
-  const std::vector<Strategy> strategies{
-      {"data parallel", std::nullopt},
-      {"fused optimizer", costep::FuseOptions{}},
-      {"fused optimizer, in backward",
-       costep::FuseOptions{.in_backward = true}},
+  std::vector<Run> runs;
+  const auto begin = [&](const char* name) -> Run& {
+    costep::manual_seed(0);  // so all ranks shuffle alike
+    return runs.emplace_back(Run{name, world, training});
   };
-  std::vector<Outcome> outcomes;
-  outcomes.reserve(strategies.size());
-  for (const Strategy& strategy : strategies) {
-    outcomes.push_back(train(strategy, world, training, held_out));
+  train_replicas(begin("data parallel"), std::nullopt);
+  train_replicas(begin("fused optimizer"), costep::FuseOptions{});
+  train_replicas(begin("fused optimizer, in backward"),
+                 costep::FuseOptions{.in_backward = true});
+  if (costep::rpc::is_available()) {
+    train_on_owner(begin("distributed optimizer, RPC"));
   }
+
   if (world.rank() == 0) {
     std::printf("\n%-28s  %17s  %7s\n", "strategy", "held-out accuracy",
                 "steps/s");
-    for (std::size_t i = 0; i < strategies.size(); ++i) {
-      std::printf("%-28s  %16.1f%%  %7.0f\n", strategies[i].name,
-                  outcomes[i].accuracy, outcomes[i].steps_a_second);
+    for (const Run& run : runs) {
+      std::printf("%-28s  %16.1f%%  %7.0f\n", run.name, run.accuracy(held_out),
+                  run.steps_a_second);
     }
   }
 } catch (const std::exception& error) {

@@ -4,6 +4,7 @@ from torch.optim import lr_scheduler
 
 from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
+from costep.optim._distributed import DistributedOptimizer
 from costep.optim._functional import as_functional_optim
 from costep.optim._in_backward import (
     InBackwardHandle,
@@ -18,6 +19,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "DistributedOptimizer",
     "InBackwardHandle",
     "NAdam",
     "Optimizer",
