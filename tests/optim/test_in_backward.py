@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -185,6 +186,46 @@ def test_refusals(apply):
     handle = apply(torch.optim.SGD, params[1:], {})
     with pytest.raises(ValueError, match="already belongs"):
         apply(torch.optim.Adam, params, {})
-    handle.optimizer.add_param_group({"params": params[0]})
     with pytest.raises(RuntimeError, match="parameters cannot change"):
-        params[1].sum().backward()
+        handle.optimizer.add_param_group({"params": params[0]})
+    params[1].sum().backward()
+    assert params[1].grad is None
+
+
+def test_unfreezing_later_is_refused(apply):
+    model, _ = twins()
+    model[0].requires_grad_(False)
+    apply(torch.optim.SGD, model.parameters(), {})
+    model.requires_grad_()
+    with pytest.raises(RuntimeError, match="was frozen"):
+        model(batch()).sum().backward()
+
+
+def test_a_failed_first_pass_keeps_the_state_that_it_made(apply):
+    model, _ = twins()
+    handle = apply(torch.optim.Adam, model.parameters(), {})
+    x = batch()
+    x.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(x).sum().backward()
+    assert handle.optimizer.state_dict()["state"][5]["step"] == 1
+
+
+@pytest.mark.parametrize("wrap_first", [False, True])
+def test_torchs_data_parallel_is_refused(apply, wrap_first, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model, before = twins()
+        if wrap_first:
+            wrapped = nn.parallel.DistributedDataParallel(model)
+        apply(torch.optim.SGD, model.parameters(), {})
+        if not wrap_first:
+            wrapped = nn.parallel.DistributedDataParallel(model)
+        with pytest.raises(RuntimeError, match="not averaged yet"):
+            wrapped(batch()).sum().backward()
+        assert_same_weights(model, before)
+    finally:
+        dist.destroy_process_group()

@@ -67,6 +67,43 @@ def test_schedulers(name):
     assert_close(*map(snapshot, optimizers))
 
 
+def test_a_schedule_that_ends_on_a_negative_rate():
+    optimizer = ADAMW.ours(random_params())
+    scheduler = costep.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.1, total_steps=10, anneal_strategy="linear"
+    )
+    for _ in range(10):
+        ADAMW.train(optimizer, steps=1)
+        scheduler.step()
+        optimizer.zero_grad()
+    optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match="lr must"):
+        optimizer.step()
+
+
+def test_an_incomplete_state_is_refused():
+    optimizer = ADAMW.ours(random_params())
+    ADAMW.train(optimizer)
+    del first_state(optimizer)["exp_avg_sq"]
+    with pytest.raises(ValueError, match="lacks 'exp_avg_sq'"):
+        optimizer.step()
+
+
+def test_modules_can_swap_their_parameters():
+    model = torch.nn.Linear(3, 2)
+    theirs = ADAMW.theirs(clones_of(model.parameters(), torch.float64))
+    ours = ADAMW.ours(model.parameters())
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        ADAMW.train(ours, theirs)
+        ours.zero_grad()
+        model.double()
+        ADAMW.train(ours, theirs)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert_close(list(model.parameters()), params_of(theirs), rtol=0, atol=1e-6)
+
+
 def test_a_rate_in_a_tensor_is_read_at_each_step():
     lr = torch.tensor(0.1, dtype=torch.float64)
     optimizers = pair(lr=lr)

@@ -59,3 +59,14 @@ def test_the_wrong_kind_of_gradient_is_refused():
         costep.optim.Adam([param]).apply_gradients([param.to_sparse()])
     with pytest.raises(RuntimeError, match="only sparse gradients"):
         costep.optim.SparseAdam([param]).apply_gradients([param.clone()])
+
+
+def test_an_index_out_of_range_changes_nothing():
+    params = [torch.ones(3), torch.ones(3)]
+    grads = [
+        torch.sparse_coo_tensor([[row]], [1.0], (3,), check_invariants=False)
+        for row in (1, 3)
+    ]
+    with pytest.raises(ValueError, match="index outside"):
+        costep.optim.SGD(params).apply_gradients(grads)
+    assert params[0].tolist() == [1, 1, 1]

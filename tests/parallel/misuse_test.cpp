@@ -1,3 +1,5 @@
+#include <torch/nn/utils/clip_grad.h>
+
 #include "costep/optim/in_backward.h"
 #include "tests/parallel/support.h"
 
@@ -43,6 +45,27 @@ TEST(Misuse, EditingAGradientBeforeAFusedStep) {
         },
         refuses("only from backward"));
     expect_reference_weights(replica, Reference());
+  });
+}
+
+TEST(Misuse, LibTorchsClippingBeforeAFusedStep) {
+  on_each_backend(2, [](Group world) {
+    Replica replica(world, Mode::kFused);
+    replica.backward(0);
+    torch::nn::utils::clip_grad_norm_(replica.net->weights(), 1e-3);
+    EXPECT_THAT([&] { replica.optimizer.step(); }, refuses("max_grad_norm"));
+  });
+}
+
+TEST(Misuse, StateLoadedOnOneRankOnly) {
+  spawn(2, [](Group world) {
+    Replica source(world, Mode::kAveraged);
+    source.train(0, 1);
+    Replica replica(world, Mode::kFused);
+    if (world.rank() == 0) {
+      replica.optimizer.load_state_dict(source.optimizer.state_dict());
+    }
+    EXPECT_THAT([&] { replica.train(0, 1); }, refuses("on every rank"));
   });
 }
 

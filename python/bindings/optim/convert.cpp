@@ -101,11 +101,32 @@ void OptionReader::read(py::handle dict, ParamGroup& group,
   group.master_weights = flag_from(lookup(dict, "master_weights"));
 }
 
-ParamGroup OptionReader::group_from(py::handle dict) const {
+ParamGroup OptionReader::params_from(py::handle dict) const {
   ParamGroup group{{}, defaults_};
   for (const py::handle param : dict.cast<py::dict>()["params"]) {
     group.params.push_back(tensor_or_none(param, "a parameter"));
   }
+  return group;
+}
+
+void OptionReader::check_whole(const NamedTensors& state,
+                               std::size_t index) const {
+  const detail::ErasedRule& rule = defaults_.erased();
+  std::vector<const char*> needed{"step", rule.scalar_name};
+  for (const Slot& slot : rule.slots) {
+    needed.push_back(slot.used ? slot.name : nullptr);
+  }
+  for (const char* name : needed) {
+    if (name != nullptr && rule.counts_steps && !state.empty() &&
+        !state.contains(name)) {
+      detail::refuse("the state of parameter ", index, " lacks '", name,
+                     "', which ", rule.name, " needs");
+    }
+  }
+}
+
+ParamGroup OptionReader::group_from(py::handle dict) const {
+  ParamGroup group = params_from(dict);
   std::vector<OptionValue> none;
   read(dict, group, none);
   return group;

@@ -22,6 +22,12 @@ class OptionReader {
   void read(py::handle dict, ParamGroup& group,
             std::vector<OptionValue>& known) const;
 
+  /// A group with the parameters of `dict`, and the default options.
+  ParamGroup params_from(py::handle dict) const;
+
+  /// Refuses a state that lacks a tensor which no option turns off.
+  void check_whole(const NamedTensors& state, std::size_t index) const;
+
   /// A group with the parameters and options of `dict`.
   ParamGroup group_from(py::handle dict) const;
 

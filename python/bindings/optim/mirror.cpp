@@ -74,7 +74,7 @@ std::unique_lock<std::recursive_mutex> Mirror::lock() {
   return lock;
 }
 
-void Mirror::pull_groups(py::handle source) {
+void Mirror::pull_params(py::handle source) {
   const py::list groups = source.attr("param_groups");
   const auto walk = [&](const auto& visit) { walk_groups(groups, visit); };
   if (!is_unchanged(groups_seen_, walk)) {
@@ -83,9 +83,6 @@ void Mirror::pull_groups(py::handle source) {
     params_.assign(groups_seen_.begin(), groups_seen_.end());
     std::erase_if(params_, [](py::handle object) { return object.is_none(); });
     states_seen_.clear();
-  }
-  for (std::size_t g = 0; g < groups.size(); ++g) {
-    reader_.read(groups[g], core().groups[g], known_options_[g]);
   }
 }
 
@@ -97,17 +94,38 @@ void Mirror::read_groups(const py::list& groups) {
   std::vector<ParamGroup> read;
   std::size_t count = 0;
   for (const py::handle dict : groups) {
-    read.push_back(reader_.group_from(dict));
+    read.push_back(reader_.params_from(dict));
     count += read.back().params.size();
   }
   detail::check_groups(read);
   core().groups = std::move(read);
   core().states.assign(count, {});
   known_options_.assign(groups.size(), {});
+  swappable_ = py::module_::import("torch.__future__")
+                   .attr("get_swap_module_params_on_conversion")()
+                   .cast<bool>();
+  core().for_each_param(
+      [&](const ParamGroup&, std::size_t, const at::Tensor& param) {
+        swappable_ |= param.key_set().has(c10::DispatchKey::Python);
+      });
+}
+
+void Mirror::forget() {
+  if (!core().placement) {
+    core().groups.clear();
+    core().states.clear();
+    params_.clear();
+    groups_seen_.clear();
+    states_seen_.clear();
+  }
 }
 
 void Mirror::pull(py::handle source) {
-  pull_groups(source);
+  pull_params(source);
+  const py::list groups = source.attr("param_groups");
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    reader_.read(groups[g], core().groups.at(g), known_options_.at(g));
+  }
   const py::dict states = states_of(source);
   const auto walk = [&](const auto& visit) { walk_states(states, visit); };
   if (!is_unchanged(states_seen_, walk)) {
@@ -127,8 +145,9 @@ void Mirror::read_states(const py::dict& states) {
         if (const auto found = by_param.find(params_[index].ptr());
             found != by_param.end()) {
           const detail::ErasedRule& rule = group.rule.erased();
-          read[index] = detail::ParamState::from_named(
-              rule, read_state(rule, found->second), index);
+          const NamedTensors state = read_state(rule, found->second);
+          reader_.check_whole(state, index);
+          read[index] = detail::ParamState::from_named(rule, state, index);
         }
       });
   core().states = std::move(read);

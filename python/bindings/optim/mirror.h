@@ -31,14 +31,25 @@ class Mirror {
   /// waits without it.
   std::unique_lock<std::recursive_mutex> lock();
 
-  /// Brings the groups and their options up to date with `source`.
-  void pull_groups(py::handle source);
+  /// Brings the groups' parameters up to date with `source`.
+  void pull_params(py::handle source);
 
-  /// Brings the groups and the state up to date with `source`.
+  /// Brings parameters, options and state up to date with `source`.
   void pull(py::handle source);
 
   /// Puts new state into `source`.
   void publish(py::handle source);
+
+  /// Lets go of every tensor, unless a placement needs them.
+  void forget();
+
+  /// Ends a call. Modules convert some parameters with swap_tensors, which
+  /// refuses a tensor that C++ holds, so those are not kept between calls.
+  void rest() {
+    if (swappable_) {
+      forget();
+    }
+  }
 
  private:
   void read_groups(const py::list& groups);
@@ -50,6 +61,7 @@ class Mirror {
   std::vector<py::handle> params_;  // owned by groups_seen_
   Snapshot groups_seen_;
   Snapshot states_seen_;
+  bool swappable_ = false;
 };
 
 }  // namespace costep::python

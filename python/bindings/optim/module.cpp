@@ -20,6 +20,7 @@ std::optional<double> run_step(Mirror& mirror, py::handle source,
     result = update(mirror.optimizer());
   }
   mirror.publish(source);
+  mirror.rest();
   return result.grad_norm;
 }
 
@@ -43,12 +44,14 @@ std::optional<double> apply_gradients(Mirror& mirror, py::handle source,
 
 void zero_grad(Mirror& mirror, py::handle source, bool set_to_none) {
   const auto lock = mirror.lock();
-  mirror.pull_groups(source);
+  mirror.pull_params(source);
   std::optional<py::gil_scoped_release> released;
   if (!set_to_none) {  // dropping a gradient that Python has seen takes the GIL
     released.emplace();
   }
   mirror.optimizer().zero_grad(set_to_none);
+  released.reset();
+  mirror.rest();
 }
 
 void create_state(Mirror& mirror, py::handle source) {
@@ -60,6 +63,23 @@ void create_state(Mirror& mirror, py::handle source) {
         states[index] = states[index].completed(group, param, index);
       });
   mirror.publish(source);
+  mirror.forget();
+}
+
+/// A backward pass that failed has not published the state that it created.
+void publish(Mirror& mirror, py::handle source) {
+  const auto lock = mirror.lock();
+  mirror.publish(source);
+}
+
+void forget(Mirror& mirror) {
+  const auto lock = mirror.lock();
+  mirror.forget();
+}
+
+bool is_placed(Mirror& mirror) {
+  const auto lock = mirror.lock();
+  return mirror.core().placement != nullptr;
 }
 
 /// The placement holds `source`, which holds the mirror, so all three live
@@ -136,6 +156,9 @@ PYBIND11_MODULE(_optim, module) {
       .def("apply_gradients", &apply_gradients)
       .def("zero_grad", &zero_grad)
       .def("create_state", &create_state)
+      .def("publish", &publish)
+      .def("forget", &forget)
+      .def("is_placed", &is_placed)
       .def("enter_backward", &enter_backward)
       .def("leave_backward", &leave_backward);
   module.def("check_groups",

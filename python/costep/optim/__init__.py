@@ -1,7 +1,6 @@
 """Optimizers that drop in for `torch.optim`, each one fused pass in C++."""
 
-from torch.optim import lr_scheduler
-
+from costep.optim import lr_scheduler, swa_utils
 from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
 from costep.optim._distributed import DistributedOptimizer
@@ -30,4 +29,5 @@ __all__ = [
     "apply_optimizer_in_backward",
     "as_functional_optim",
     "lr_scheduler",
+    "swa_utils",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from costep._errors import UsageError
 from costep.optim._functional import require_twin
 from costep.optim._optimizer import Optimizer
 
@@ -29,6 +30,7 @@ def apply_optimizer_in_backward(
     optimizer_class: type,
     params: ParamsT,
     optimizer_kwargs: dict[str, Any],
+    register_hook: bool = True,
     *,
     accumulation_steps: int = 1,
 ) -> InBackwardHandle:
@@ -42,7 +44,9 @@ def apply_optimizer_in_backward(
         optimizer_class: A class of `costep.optim`, or its `torch.optim` twin.
         params: Parameters or parameter groups.
         optimizer_kwargs: The optimizer's options, except `max_grad_norm`.
-        accumulation_steps: How many backward passes make one update.
+        register_hook: Must be true.
+        accumulation_steps: How many backward passes that reach these
+            parameters make one update.
 
     >>> import torch
     >>> weight = torch.tensor([1.0, 2.0], requires_grad=True)
@@ -54,6 +58,8 @@ def apply_optimizer_in_backward(
     ([0.5, 1.0], None)
     >>> handle.remove()
     """
+    if not register_hook:
+        raise UsageError("register_hook=False is not supported")
     optimizer = require_twin(optimizer_class)(params, **optimizer_kwargs)
     optimizer._mirror.enter_backward(optimizer, accumulation_steps)
     return InBackwardHandle(optimizer)

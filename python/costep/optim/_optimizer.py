@@ -44,6 +44,11 @@ class Optimizer(torch.optim.Optimizer):
     grad_norm: float | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        if not hasattr(self, "_rule"):
+            raise TypeError(
+                "costep.optim.Optimizer runs only C++ rules; derive a Python "
+                "optimizer from torch.optim.Optimizer"
+            )
         _optim.check_groups(self._rule, [{**defaults, "params": []}])
         super().__init__(params, defaults)
 
@@ -101,6 +106,8 @@ class Optimizer(torch.optim.Optimizer):
         self, param: torch.Tensor, grad: torch.Tensor | None
     ) -> None:
         """Update one parameter, which joins the last group if it is new."""
+        if any(group.get("max_grad_norm") for group in self.param_groups):
+            raise UsageError("max_grad_norm needs all gradients in one call")
         params = [p for group in self.param_groups for p in group["params"]]
         grads = [grad if p is param else None for p in params]
         if any(p is param for p in params):
@@ -120,12 +127,22 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with options that replace the optimizer's own."""
+        if self._mirror.is_placed():
+            raise UsageError(
+                "this optimizer is applied in backward, so its parameters "
+                "cannot change"
+            )
         super().add_param_group(param_group)
         try:
             _optim.check_groups(self._rule, self.param_groups[-1:])
         except Exception:
             self.param_groups.pop()
             raise
+
+    def state_dict(self) -> StateDict:
+        """The options and state, in the format of `torch.optim`."""
+        self._mirror.publish(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Copy in a state of this optimizer or of its twin in `torch.optim`.
@@ -136,6 +153,7 @@ class Optimizer(torch.optim.Optimizer):
         # As the last hook it sees what the user's hooks made of the state.
         with self.register_load_state_dict_pre_hook(_restore):
             super().load_state_dict(state_dict)
+        self._mirror.forget()  # the old state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -176,7 +194,10 @@ def _restore(optimizer: Any, saved: StateDict) -> StateDict:
         if optimizer._rule == "AdamW":
             group["decoupled_weight_decay"] = True
         groups.append(group)
+        # A finished schedule can leave a negative rate that no step will use.
         live.append({**group, "params": old["params"]})
+        if "lr" in group and float(group["lr"]) < 0:
+            live[-1]["lr"] = 0
     keys = [key for group in groups for key in group["params"]]
     states = [saved["state"].get(key, {}) for key in keys]
     restored = _optim.restore(optimizer._rule, live, states)

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
@@ -78,6 +79,19 @@ class PostHook final : public autograd::FunctionPostHook {
   std::function<void()> action_;
 };
 
+/// PyTorch's reducer may be attached at any time, and shows only by its hook.
+void refuse_torch_reducer(const NodePtr& accumulator) {
+  for (const auto& hook : accumulator->post_hooks()) {
+    if (dynamic_cast<const autograd::utils::LambdaPostHook*>(hook.get()) !=
+        nullptr) {
+      refuse(
+          "a parameter is wrapped by PyTorch's DistributedDataParallel, so its "
+          "gradient is not averaged yet when costep would take it in backward; "
+          "update it in step()");
+    }
+  }
+}
+
 }  // namespace
 
 /// A pass is one call of backward(), with the inner graph tasks that reentrant
@@ -141,6 +155,7 @@ class BackwardWatch::State : public std::enable_shared_from_this<State> {
       close_pass();
     }
     try {
+      refuse_torch_reducer(accumulators_[index]);
       std::shared_ptr<Token> token = pass_.lock();
       if (!token) {
         pass_ = token = std::make_shared<Token>();

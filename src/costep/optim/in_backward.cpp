@@ -1,5 +1,6 @@
 #include "costep/optim/in_backward.h"
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 
@@ -38,6 +39,8 @@ class InBackward final : public Placement,
         watched_.push_back(
             {static_cast<std::size_t>(&group - core.groups.data()), index,
              param});
+      } else {
+        frozen_.push_back(param);
       }
     });
     watch_.emplace(std::move(params), weak_from_this());
@@ -65,6 +68,12 @@ class InBackward final : public Placement,
   }
 
   void begin_pass() override {
+    if (std::ranges::any_of(frozen_, &at::Tensor::requires_grad)) {
+      refuse(
+          "a parameter was frozen when its optimizer was applied in backward, "
+          "and would never be updated; remove the optimizer from backward and "
+          "apply it again");
+    }
     updating_ = passes_ + 1 >= period_;
     if (const auto core = core_.lock(); core && updating_) {
       callbacks_.before();
@@ -123,6 +132,7 @@ class InBackward final : public Placement,
   std::int64_t period_;
   PassCallbacks callbacks_;
   std::vector<Watched> watched_;
+  std::vector<at::Tensor> frozen_;
   std::optional<BackwardWatch> watch_;
   std::atomic<std::int64_t> passes_ = 0;  // since the last update
   bool updating_ = false;                 // in the present pass

@@ -19,7 +19,7 @@ struct InBackwardOptions {
 ///
 /// step() applies what has accumulated so far and zero_grad() discards it; both
 /// restart the count. Clipping by norm needs all gradients at once, and is
-/// refused. Frozen parameters are left to step().
+/// refused. Frozen parameters must stay frozen.
 void apply_optimizer_in_backward(Optimizer& optimizer,
                                  const InBackwardOptions& options = {});
 

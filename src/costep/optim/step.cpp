@@ -54,6 +54,15 @@ at::Tensor usable(const ErasedRule& rule, std::size_t index,
            "; SGD, Adagrad and SparseAdam take COO gradients");
   }
   const at::Tensor detached = grad.detach();
+  for (std::int64_t dim = 0;
+       grad.is_cpu() && grad._nnz() > 0 && dim < grad.sparse_dim(); ++dim) {
+    const auto [low, high] = detached._indices()[dim].aminmax();
+    if (low.item<std::int64_t>() < 0 ||
+        high.item<std::int64_t>() >= grad.size(dim)) {
+      refuse(rule.name, ": the sparse gradient of parameter ", index,
+             " has an index outside its shape ", grad.sizes());
+    }
+  }
   return rule.sparse == Sparse::kDensified || grad.sparse_dim() == 0
              ? detached.to_dense()
              : detached.coalesce();

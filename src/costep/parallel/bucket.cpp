@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <string_view>
 
 #include "costep/kernels/span.h"
 
@@ -21,6 +22,20 @@ std::int64_t item_bytes(const Bucket& bucket) {
 std::int64_t gradient_elements(const Bucket& bucket) {
   const Bucket::Member& last = bucket.members.back();
   return last.offset + padded_bytes(last.trainable.param) / item_bytes(bucket);
+}
+
+/// A hash of the first cache line of `view` that is not all zeros. It shows a
+/// rescaling through `.data()`, as by clip_grad_norm_, which bumps no version.
+std::size_t sample_of(const at::Tensor& view) {
+  constexpr std::array<char, kLineBytes> kZeros{};
+  const auto* line = static_cast<const char*>(view.const_data_ptr());
+  for (const char* end = line + padded_bytes(view); line != end;
+       line += kLineBytes) {
+    if (std::memcmp(line, kZeros.data(), kLineBytes) != 0) {
+      return std::hash<std::string_view>{}({line, kLineBytes});
+    }
+  }
+  return 0;
 }
 
 std::vector<Bucket> sort_into_buckets(std::span<const Trainable> trainables,
@@ -76,6 +91,7 @@ void Bucket::collect(std::size_t m) {
     grad = member.view.copy_(grad);
   }
   member.version = member.view._version();
+  member.sample = member.present ? sample_of(member.view) : 0;
   auto* flag =
       static_cast<std::byte*>(flags.mutable_data_ptr()) + m * one.nbytes();
   if (member.present) {
@@ -89,7 +105,8 @@ bool Bucket::is_untouched(std::size_t m) const {
   const Member& member = members[m];
   const at::Tensor& grad = member.trainable.param.grad();
   return member.present
-             ? grad.is_same(member.view) && grad._version() == member.version
+             ? grad.is_same(member.view) && grad._version() == member.version &&
+                   sample_of(grad) == member.sample
              : !grad.defined();
 }
 

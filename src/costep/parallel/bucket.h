@@ -39,6 +39,7 @@ struct Bucket {
     at::Tensor view;           ///< what `.grad` becomes
     std::int64_t offset = 0;   ///< in elements of `data`
     std::int64_t version = 0;  ///< of `view` when it was collected
+    std::size_t sample = 0;    ///< a hash of some of its values then
     bool present = false;      ///< whether there was a gradient then
   };
 

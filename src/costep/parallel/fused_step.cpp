@@ -240,9 +240,22 @@ class FusedStep final : public Placement, public Destination {
     }
   }
 
+  /// The sum of the step counts and of the number of state tensors.
+  double history() const {
+    double sum = 0;
+    for (const Shard& shard : shards_) {
+      sum += static_cast<double>(
+          std::ranges::count_if(shard.state.slots, &at::Tensor::defined));
+      sum += shard.state.step.defined()
+                 ? *shard.state.step.const_data_ptr<float>()
+                 : 0;
+    }
+    return sum;
+  }
+
   StepResult update(OptimizerCore& core, std::span<const Exchange> exchanges,
                     StepOptions options) {
-    meet(channel(), core, options);
+    meet(channel(), core, options, history());
     if (channel().shares_memory()) {
       options.grad_scale /= channel().size();
     }

@@ -109,7 +109,8 @@ void Reducer::begin_pass() {
     if (frozen.param.requires_grad()) {
       refuse("'", frozen.name,
              "' was frozen when the model was wrapped, so its gradient would "
-             "not be averaged; wrap the model anew");
+             "not be averaged; destroy the wrapper and any fused optimizer, "
+             "and wrap the model anew");
     }
   }
   synchronised_ = suspended_ == 0;

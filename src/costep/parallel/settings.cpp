@@ -43,8 +43,9 @@ std::uint64_t fingerprint(const OptimizerCore& core,
 }
 
 void meet(const Group& channel, const OptimizerCore& core,
-          const StepOptions& options) {
-  if (all_equal(channel, fingerprint(core, options))) {
+          const StepOptions& options, double history) {
+  if (all_equal(channel, c10::hash_combine(fingerprint(core, options),
+                                           std::hash<double>{}(history)))) {
     return;
   }
   std::vector<std::string> lines;
@@ -57,6 +58,9 @@ void meet(const Group& channel, const OptimizerCore& core,
                    });
   require_agreement(
       channel, "a fused optimizer needs the same options on every rank", lines);
+  refuse(
+      "the ranks' optimizers are at different steps; call load_state_dict() on "
+      "every rank");
 }
 
 }  // namespace costep::detail
