@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from costep import UsageError, autograd, rpc
@@ -228,6 +229,32 @@ def test_mistakes_are_named():
             autograd.backward(context_id, [])
         with pytest.raises(RuntimeError, match="another worker"):
             y.sum().backward()
+
+
+def test_what_would_be_silently_skipped_is_refused():
+    reduced, stepped = leaf(2), leaf(2)
+    accumulator = torch.autograd.graph.get_gradient_edge(reduced).node
+    accumulator.register_hook(lambda *_: None)  # As data parallel does.
+    stepped.register_post_accumulate_grad_hook(lambda _: None)
+    with autograd.context() as context_id:
+        for x in (reduced, stepped):
+            with pytest.raises(UsageError, match="data parallel"):
+                autograd.backward(context_id, [x.sum()])
+        with pytest.raises(UsageError, match="TwoTensor cannot carry"):
+            wrapper = TwoTensor(torch.ones(1), torch.ones(1)).requires_grad_()
+            rpc.rpc_sync(1, torch.sum, (wrapper,))
+
+
+def test_anomaly_detection_and_hooks_on_a_received_node():
+    x = leaf(2)
+    with autograd.context() as context_id:
+        y = rpc.rpc_sync(1, torch.sum, (x,))
+        y.grad_fn.register_prehook(lambda grads: (grads[0] * 5,))
+        autograd.backward(context_id, [y])
+        assert autograd.get_gradients(context_id)[x].tolist() == [5, 5]
+        detect = torch.autograd.set_detect_anomaly(True)
+        with detect, pytest.raises(RuntimeError, match="SqrtBackward0 has NaN"):
+            autograd.backward(context_id, [(-x.abs()).sqrt().sum()])
 
 
 def test_backward_from_a_reference():

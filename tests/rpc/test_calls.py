@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 from costep import CommError, UsageError, rpc
+from tests.rpc.workers import eventually
 
 pytestmark = pytest.mark.usefixtures("job")
 
@@ -210,6 +212,41 @@ def test_the_callee_has_the_callers_grad_mode():
     assert rpc.rpc_sync(1, torch.is_grad_enabled)
     with torch.no_grad():
         assert not rpc.rpc_sync(1, rpc.rpc_sync, (2, torch.is_grad_enabled))
+
+
+def test_callbacks_may_all_wait_for_one_other_future():
+    event = rpc.remote(1, threading.Event)
+    shared, waiting = event.rpc_async().wait(), threading.Semaphore(0)
+    start = rpc.remote(2, threading.Event)
+    chains = [
+        start.rpc_async()
+        .wait()
+        .then(lambda _: waiting.release() or shared.wait())
+        for _ in range(8)
+    ]
+    rpc.rpc_sync(3, set_event, (start,))
+    for _ in range(4):  # Every thread for callbacks is now taken.
+        assert waiting.acquire(timeout=60)
+    event.rpc_sync().set()
+    assert torch.futures.wait_all(chains) == [True] * 8
+
+
+def set_event(event):
+    event.rpc_sync().set()
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda f: f.wait(), lambda f: torch.futures.wait_all([f])]
+)
+def test_a_failed_future_keeps_no_frame_alive(wait):
+    def attempt():
+        held = rpc.remote(1, list)
+        future = rpc.rpc_async(1, divmod, (held, 0))
+        with pytest.raises(TypeError):
+            wait(future)
+
+    attempt()
+    assert eventually(lambda: gc.collect() >= 0 and not any(rpc.statistics()))
 
 
 def test_many_threads_call_at_once():

@@ -52,6 +52,29 @@ def test_a_killed_worker():
     assert run_job(killed, 3) == ["raised", "raised", None]
 
 
+def fork_and_die(pipe):
+    if os.fork() == 0:
+        pipe.read_bytes()  # Keeps the worker's sockets open until it is told.
+        os._exit(0)
+    die()
+
+
+def outlived(pipe, rank, size):
+    init(rank, size, heartbeat_timeout=0)
+    if rank == 0:
+        try:
+            with pytest.raises(CommError, match="has died"):
+                rpc.rpc_sync(1, fork_and_die, (pipe,))
+        finally:
+            pipe.write_bytes(b"")
+    return shutdown_names(1)
+
+
+def test_a_killed_worker_whose_child_lives_on(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert run_job(functools.partial(outlived, pipe), 2) == ["raised", None]
+
+
 def killed_in_shutdown(victim, rank, size):
     init(rank, size, heartbeat_timeout=0)
     if rank == victim:

@@ -4,6 +4,8 @@ import functools
 import os
 import resource
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -143,6 +145,67 @@ def step_down(optimizer, *rrefs):
     with autograd.context() as context_id:
         autograd.backward(context_id, [r.to_here().sum() for r in rrefs])
         optimizer.step(context_id)
+
+
+class Counting(torch.optim.Optimizer):
+    """Counts in its group, and gives its parameters new memory."""
+
+    def __init__(self, params, lr=1):
+        super().__init__(params, {"lr": lr, "count": 0})
+
+    def step(self):
+        for group in self.param_groups:
+            group["count"] += 1
+            for param in (p for p in group["params"] if p.grad is not None):
+                param.data = param.data - group["lr"] * group["count"]
+
+
+def test_what_an_optimizer_keeps_in_its_groups_lasts():
+    _, a, b = place([torch.zeros(1)] * 3)
+    optimizer = DistributedOptimizer(Counting, [a])
+    step_down(optimizer, a)
+    step_down(optimizer, a)
+    optimizer.param_groups[0]["lr"] = 10
+    optimizer.add_param_group({"params": b})
+    step_down(optimizer, a)
+    assert a.to_here().item() == -33
+    saved = optimizer.state_dict()
+    assert saved["param_groups"][0]["count"] == 3
+    optimizer.load_state_dict(saved)
+    step_down(optimizer, a)
+    assert a.to_here().item() == -73
+
+
+def test_recomputation_is_refused_after_a_parameter_has_moved():
+    rref = rpc.remote(1, torch.nn.Parameter, (torch.ones(2),))
+    optimizer = DistributedOptimizer(Counting, [rref])
+    x = torch.ones(2, requires_grad=True)
+    with autograd.context() as context_id:
+        loss = rpc.rpc_sync(1, use, ("checkpoint", x, rref))
+        step_down(optimizer, rref)
+        with pytest.raises(RuntimeError, match="cannot be recomputed"):
+            autograd.backward(context_id, [loss])
+
+
+def test_overlapping_forward_passes_do_not_starve_a_step():
+    rref = rpc.remote(1, torch.nn.Parameter, (torch.zeros(1),))
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rref], lr=1)
+    stop = threading.Event()
+
+    def evaluate():
+        while not stop.is_set():
+            with autograd.context():
+                rpc.rpc_sync(1, time.sleep, (0.7,))
+
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(2):
+            threads.submit(evaluate)
+            time.sleep(0.45)
+        try:
+            step_down(optimizer, rref)
+        finally:
+            stop.set()
+    assert rref.to_here().item() == -1
 
 
 def test_an_owner_that_the_pass_never_reached_does_nothing():

@@ -24,6 +24,10 @@ def identity(value):
     return value
 
 
+def twice(x):
+    return 2 * x
+
+
 def echo(value):
     return rpc.rpc_sync(1, identity, (value,))
 
@@ -148,10 +152,11 @@ def test_tensors_stay_out_of_the_pickle_wherever_they_are():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_script_module_travels():
+def test_script_modules_and_functions_travel():
     model = torch.jit.script(torch.nn.Linear(2, 3))
     x = torch.randn(2)
     assert torch.equal(echo(model)(x), model(x))
+    assert torch.equal(rpc.rpc_sync(1, torch.jit.script(twice), (x,)), 2 * x)
 
 
 def test_a_call_to_oneself_copies():

@@ -171,21 +171,28 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._install(self.param_groups, self._owners.state())
         self.grad_norm = self._owners.step(context_id, settings)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the parameters' gradients from this thread's context, if any.
+    def zero_grad(
+        self, set_to_none: bool = True, *, context_id: int | None = None
+    ) -> None:
+        """Drop the parameters' gradients from a context.
 
-        A new context has none, so the usual loop does not need this.
+        By default that is this thread's, if it has one. A new context has no
+        gradients, so the usual loop does not need this.
         """
-        if (context_id := _rpc.current_context()) is not None:
+        if context_id is None:
+            context_id = _rpc.current_context()
+        if context_id is not None:
             self._owners.zero_grad(context_id)
 
     def state_dict(self) -> StateDict:
         """A copy of the state, as a local optimizer would have it."""
-        states = enumerate(map(self._rule.unpack, self._owners.state()))
+        packed = self._owners.state()
+        states = enumerate(map(self._rule.unpack, packed))
         groups, count = [], 0
         for group in self.param_groups:
             first, count = count, count + len(group["params"])
-            groups.append({**group, "params": list(range(first, count))})
+            own = unpack_state(packed[first], "group") if count > first else {}
+            groups.append(group | own | {"params": list(range(first, count))})
         state = {index: each for index, each in states if each}
         return {"state": state, "param_groups": groups}
 

@@ -8,6 +8,7 @@ import torch
 from torch._C import DispatchKey
 
 from costep import _rpc
+from costep._errors import UsageError
 from costep.rpc._rref import RRef, wrap_reference
 
 
@@ -35,7 +36,7 @@ def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     tensor.__dict__.update(attributes)
 
 
-def _script_module(archive: bytes) -> Any:
+def _scripted(archive: bytes) -> Any:
     return torch.jit.load(io.BytesIO(archive))
 
 
@@ -43,6 +44,15 @@ def _pickles_itself(tensor: torch.Tensor) -> bool:
     """Whether it is a wrapper of other tensors, or has no data yet."""
     keys = torch._C._dispatch_keys(tensor)
     return keys.has(DispatchKey.Python) or torch.nn.parameter.is_lazy(tensor)
+
+
+def _refuse_to_lose_gradient(tensor: torch.Tensor) -> None:
+    in_context = _rpc.current_context() is not None
+    if in_context and torch.is_grad_enabled() and tensor.requires_grad:
+        raise UsageError(
+            f"a {type(tensor).__name__} cannot carry its gradient through RPC; "
+            "send a plain tensor, or detach it"
+        )
 
 
 class _Pickler(pickle.Pickler):
@@ -58,6 +68,7 @@ class _Pickler(pickle.Pickler):
             if cls is torch.Tensor:
                 reduced: tuple[Any, ...] = _tensor, (index,)
             elif _pickles_itself(obj):
+                _refuse_to_lose_gradient(obj)
                 return NotImplemented
             else:
                 reduced = _subclass, (index, cls)
@@ -70,10 +81,15 @@ class _Pickler(pickle.Pickler):
             return _rref, (len(self.references) - 1,)
         archive = io.BytesIO()
         torch.jit.save(obj, archive)
-        return _script_module, (archive.getvalue(),)
+        return _scripted, (archive.getvalue(),)
 
 
-_SPECIAL = (torch.Tensor, RRef, torch.jit.ScriptModule)
+_SPECIAL = (
+    torch.Tensor,
+    RRef,
+    torch.jit.ScriptModule,
+    torch.jit.ScriptFunction,
+)
 
 
 def dumps(

@@ -1,5 +1,6 @@
 """An owner's optimizer of a class for which costep has no rule."""
 
+import copy
 import pickle
 from typing import Any
 
@@ -9,16 +10,17 @@ import torch
 _PackedState = dict[str, torch.Tensor]
 
 
-def pack_state(state: dict[str, Any]) -> _PackedState:
+def pack_state(state: dict[str, Any], key: str = "state") -> _PackedState:
     data = bytearray(pickle.dumps(state))
-    return {"pickle": torch.frombuffer(data, dtype=torch.uint8)}
+    return {key: torch.frombuffer(data, dtype=torch.uint8)}
 
 
-def unpack_state(packed: _PackedState) -> dict[str, Any]:
-    if not packed:
+def unpack_state(packed: _PackedState, key: str = "state") -> dict[str, Any]:
+    """Under "group" is what the optimizer changed in the parameter's group."""
+    if key not in packed:
         return {}
-    data = bytearray(packed["pickle"].numel())
-    torch.frombuffer(data, dtype=torch.uint8).copy_(packed["pickle"])
+    data = bytearray(packed[key].numel())
+    torch.frombuffer(data, dtype=torch.uint8).copy_(packed[key])
     state: dict[str, Any] = pickle.loads(data)
     return state
 
@@ -49,11 +51,22 @@ class PythonOptimizer:
         # Not every class takes groups, so one without options goes as a list.
         is_plain = len(given) == 1 and len(given[0]) == 1
         self._optimizer = cls(groups[0] if is_plain else given, *args, **kwargs)
+        # The options as they would be if the optimizer changed none.
+        self._given = copy.deepcopy(self._options())
         if states:
             saved = self._optimizer.state_dict()
             unpacked = enumerate(map(unpack_state, states))
             saved["state"] |= {i: state for i, state in unpacked if state}
             self._optimizer.load_state_dict(saved)
+            homes = (i for i, group in enumerate(groups) for _ in group)
+            for i, packed in zip(homes, states, strict=True):
+                self._optimizer.param_groups[i] |= unpack_state(packed, "group")
+
+    def _options(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in group.items() if name != "params"}
+            for group in self._optimizer.param_groups
+        ]
 
     def defaults(self) -> bytes:
         return pickle.dumps(self._optimizer.defaults)
@@ -62,14 +75,12 @@ class PythonOptimizer:
         """Takes the new options, and returns each parameter's clipping norm."""
         limits = []
         for i, pickled in enumerate(settings):
-            known = self._settings[i][1]
+            known = self._given[i] | self._settings[i][1]
             self._settings[i] = _, options, limit = pickle.loads(pickled)
             # What the optimizer itself has changed in its group must stay.
-            self._optimizer.param_groups[i].update(
-                (name, value)
-                for name, value in options.items()
-                if name not in known or _differ(known[name], value)
-            )
+            changes = _changes(known, options)
+            self._optimizer.param_groups[i] |= changes
+            self._given[i] |= copy.deepcopy(changes)
             limits += [limit] * len(self._groups[i])
         return limits
 
@@ -104,7 +115,18 @@ class PythonOptimizer:
 
     def state(self) -> list[_PackedState]:
         saved = self._optimizer.state_dict()["state"]
-        return [pack_state(saved.get(i, {})) for i in range(len(self._params))]
+        states: list[_PackedState] = []
+        for params, given, options in zip(
+            self._groups, self._given, self._options(), strict=True
+        ):
+            own = pack_state(_changes(given, options), "group")
+            for _ in params:
+                states.append(pack_state(saved.get(len(states), {})) | own)
+        return states
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in new.items() if k not in old or _differ(old[k], v)}
 
 
 def _differ(old: object, new: object) -> bool:

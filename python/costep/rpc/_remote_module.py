@@ -142,4 +142,5 @@ class RemoteModule(torch.nn.Module):
 
     parameters = named_parameters = buffers = named_buffers = _refuse
     state_dict = _load_from_state_dict = _refuse
-    to = cuda = half = bfloat16 = double = requires_grad_ = _refuse
+    to = cpu = cuda = type = requires_grad_ = _refuse
+    half = bfloat16 = float = double = _refuse

@@ -13,7 +13,10 @@ thread_local Gate::Reading* Gate::readings_of_thread_ = nullptr;
 
 void Gate::enter(uint64_t context) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, kReadersPatience, [&] {
+  const auto patience = std::max<Clock::duration>(
+      kReadersPatience,
+      waiting_writers_ > 0 ? Clock::now() - waiting_since_ : Clock::duration());
+  changed_.wait_for(lock, patience, [&] {
     return writers_ + waiting_writers_ == 0 ||
            (context != 0 && readers_.contains(context));
   });
@@ -44,7 +47,9 @@ Gate::Reading::~Reading() {
 
 Gate::Writing::Writing(Gate& gate, Seconds limit) : gate_(gate) {
   std::unique_lock lock(gate.mutex_);
-  ++gate.waiting_writers_;
+  if (gate.waiting_writers_++ == 0) {
+    gate.waiting_since_ = Clock::now();
+  }
   const bool is_clear = wait_until(gate.changed_, lock, after(limit), nullptr,
                                    [&] { return gate.readers_.empty(); });
   --gate.waiting_writers_;

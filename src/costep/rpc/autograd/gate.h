@@ -13,8 +13,9 @@ namespace costep::rpc::detail {
 /// Any number of either kind may be inside, but never both kinds. It is one for
 /// the worker, since no one can tell which weights a function will read.
 ///
-/// A waiting step holds new readers back, but only for a moment, and not those
-/// of a context that is already inside: a reader may be waiting for them.
+/// A waiting step holds new readers back, but not for good, and not those of a
+/// context that is already inside: a reader may be waiting for them. The longer
+/// the step has waited the longer they do, so they cannot starve it.
 class Gate {
  public:
   /// Lets this thread read while it lives. Make it without the GIL.
@@ -69,6 +70,7 @@ class Gate {
   std::unordered_map<uint64_t, int> readers_;  // By context.
   int writers_ = 0;
   int waiting_writers_ = 0;
+  Clock::time_point waiting_since_;
 };
 
 }  // namespace costep::rpc::detail

@@ -13,6 +13,7 @@ namespace costep::rpc::detail {
 namespace {
 
 using torch::autograd::AccumulateGrad;
+using torch::autograd::AnomalyMode;
 using torch::autograd::Edge;
 using torch::autograd::Node;
 using Tensors = std::vector<at::Tensor>;
@@ -42,21 +43,29 @@ void run_in_engine(bool retain_graph, const std::function<void()>& work) {
       /*accumulate_grad=*/true);
 }
 
-// The hooks on the tensors that `node` made in the forward pass.
-Tensors run_tensor_hooks(Node& node, Tensors inputs) {
+// The hooks on the tensors that `node` made, and then those on the node.
+Tensors run_pre_hooks(Node& node, Tensors inputs) {
   for (const auto& hook : node.tensor_pre_hooks()) {
     inputs = (*hook)(inputs);
   }
   for (const auto& [output, hook] : node.retains_grad_hooks()) {
     inputs = (*hook)(inputs);
   }
-  return inputs;
-}
-
-Tensors run_node(Node& node, Tensors inputs, bool retain_graph) {
   for (const auto& hook : node.pre_hooks()) {
     inputs = (*hook)(inputs);
   }
+  return inputs;
+}
+
+void check_for_nan(const Node& node, const Tensors& outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    TORCH_CHECK(!outputs[i].defined() || !outputs[i].isnan().any().item<bool>(),
+                "anomaly detection: output ", i, " of ", node.name(),
+                " has NaN");
+  }
+}
+
+Tensors run_node(Node& node, Tensors inputs, bool retain_graph) {
   if (!retain_graph) {
     node.will_release_variables();
   }
@@ -71,6 +80,9 @@ Tensors run_node(Node& node, Tensors inputs, bool retain_graph) {
   }
   if (!retain_graph) {
     node.release_variables();
+  }
+  if (AnomalyMode::is_enabled() && AnomalyMode::should_check_nan()) {
+    check_for_nan(node, outputs);
   }
   return outputs;
 }
@@ -111,6 +123,13 @@ std::map<int, std::vector<uint64_t>> Pass::expect(const Edges& edges) {
       }
       sends[worker].push_back(send);
     } else if (const auto* leaf = dynamic_cast<AccumulateGrad*>(node)) {
+      if (!node->post_hooks().empty() || node->tensor_post_acc_grad_hooks()) {
+        refuse(
+            "a leaf has a hook that waits for its .grad, as data parallel and ",
+            "optimizers in backward install, but a distributed pass fills ",
+            "only the context. Drop the wrapper, and all-reduce the tensors ",
+            "of get_gradients() in place before the step");
+      }
       if (auto weight = context_.core().weights().find(leaf->variable)) {
         weights_.push_back(std::move(weight));
       }
@@ -142,8 +161,11 @@ void Pass::feed(const Edge& edge, at::Tensor gradient) {
 
 void Pass::evaluate(Task task, bool retain_graph) {
   Node& node = *task.node;
-  Tensors inputs = run_tensor_hooks(node, std::move(task.inputs));
+  Tensors inputs = run_pre_hooks(node, std::move(task.inputs));
   if (const auto* receive = dynamic_cast<Receive*>(&node)) {
+    for (const auto& hook : node.post_hooks()) {
+      (*hook)({}, inputs);
+    }
     Parcel& parcel = outbox_[receive->origin().worker];
     parcel.sends.push_back(receive->origin().send);
     parcel.gradients.push_back(std::move(inputs[0]));

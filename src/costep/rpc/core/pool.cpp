@@ -1,5 +1,7 @@
 #include "costep/rpc/core/pool.h"
 
+#include <ATen/Parallel.h>
+
 #include <system_error>
 #include <utility>
 
@@ -61,6 +63,7 @@ void Pool::summon(Lock& lock) {
 
 void Pool::work() {
   current_ = this;
+  at::init_num_threads();  // Or the BLAS would ignore set_num_threads here.
   Lock lock(mutex_);
   Sleeper& self = beds_.emplace_back();
   summoned_ = false;

@@ -117,14 +117,24 @@ OwnedOptimizer::Tensors OwnedOptimizer::gradients(uint64_t context_id) const {
   return std::ranges::any_of(grads, &at::Tensor::defined) ? grads : Tensors();
 }
 
+// An assignment to `.data`, by the user or a Python optimizer, moves a
+// parameter.
+void OwnedOptimizer::follow_moves(uint64_t now) {
+  for (size_t i = 0; i < params_.size(); ++i) {
+    if (!weights_[i]->underlies(params_[i])) {
+      weights_[i] = core_.weights().manage(params_[i]);
+      if (!hogwild_) {
+        weights_[i]->preserve_pins(now);
+      }
+    }
+  }
+}
+
 // In the order of their addresses, which is the order of locking.
 std::vector<Weight*> OwnedOptimizer::weights_to_update(const Tensors& grads) {
   std::vector<Weight*> weights;
   for (size_t i = 0; i < grads.size(); ++i) {
     if (grads[i].defined()) {
-      if (!weights_[i]->underlies(params_[i])) {
-        weights_[i] = core_.weights().manage(params_[i]);  // It has moved.
-      }
       weights.push_back(weights_[i].get());
     }
   }
@@ -154,6 +164,7 @@ void OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
   const std::lock_guard lock(mutex_);
   std::vector<std::unique_lock<std::mutex>> locks;
   const uint64_t now = core_.weights().tick();
+  follow_moves(now);
   for (Weight* weight : weights_to_update(grads)) {
     if (locks_) {
       locks.emplace_back(weight->update_mutex);
@@ -165,6 +176,8 @@ void OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
     }
   }
   apply(settings, grads, grad_norm);
+  locks.clear();
+  follow_moves(now);
 }
 
 void OwnedOptimizer::zero_grad(uint64_t context_id) {

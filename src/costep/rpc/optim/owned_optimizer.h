@@ -78,6 +78,7 @@ class OwnedOptimizer {
 
   /// Empty if the context has none for these parameters.
   Tensors gradients(uint64_t context_id) const;
+  void follow_moves(uint64_t now);
   std::vector<Weight*> weights_to_update(const Tensors& grads);
 
   Core& core_;

@@ -1,6 +1,7 @@
 #include "costep/rpc/zeromq/links.h"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <map>
@@ -69,6 +70,14 @@ std::unique_ptr<BlockSource> greet_locally(const std::string& name, int rank,
     costep::detail::throw_errno("cannot greet a worker on this host");
   }
   return std::make_unique<BlockSource>(std::move(socket));
+}
+
+// Invalid on an old kernel, or for a process in another PID namespace.
+Descriptor watch_process(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return Descriptor(static_cast<int>(syscall(SYS_pidfd_open, peer.pid, 0)));
 }
 
 std::string bind_tcp(Socket& socket, const std::string& address) {
@@ -173,6 +182,7 @@ void Links::accept_local_peers() {
     }
     if (recv(socket.get(), &peer, sizeof peer, 0) == sizeof peer && peer >= 0 &&
         peer < std::ssize(peers)) {
+      peers[peer].process = watch_process(socket);
       express.connect(peer, std::move(entrance));
       peers[peer].blocks_in = std::make_unique<BlockSink>(std::move(socket));
     }

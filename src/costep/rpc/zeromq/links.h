@@ -23,6 +23,9 @@ struct Links {
     /// Both are null for a peer on another host.
     std::unique_ptr<BlockSource> blocks_out;
     std::unique_ptr<BlockSink> blocks_in;
+    /// Readable once the process of a peer on this host has ended. Its sockets
+    /// do not tell, while a child that it forked keeps them open.
+    costep::detail::Descriptor process;
   };
 
   /// Trades addresses through the store, and starts to connect to everyone.

@@ -266,6 +266,10 @@ void ZeroMqTransport::tick() {
     }
     if (beat) {
       post(rank, FrameType::kHeartbeat);
+      pollfd process{links_->peers[rank].process.get(), POLLIN};
+      if (process.fd >= 0 && poll(&process, 1, 0) == 1) {
+        expel(rank, "has died");
+      }
     }
     if (heartbeat_timeout_.count() > 0 &&
         ++peer.silent_ticks * kTick > heartbeat_timeout_) {
