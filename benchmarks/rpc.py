@@ -24,7 +24,7 @@ import torch.distributed.rpc
 import costep.autograd
 import costep.rpc
 from benchmarks.harness import alternate, duration, ratio, table
-from costep.optim._distributed import DistributedOptimizer
+from costep.optim import DistributedOptimizer
 from tests.rpc.workers import processes, run_job
 from tests.support import Host, two_hosts
 

@@ -8,7 +8,7 @@ import os
 import torch
 
 from costep import autograd, rpc
-from costep.optim._distributed import DistributedOptimizer
+from costep.optim import DistributedOptimizer
 
 ROWS, WIDTH = 1000, 8
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from costep import autograd, rpc
-from costep.optim._distributed import DistributedOptimizer
+from costep.optim import DistributedOptimizer
 
 
 def layer(inputs: int, outputs: int) -> nn.Module:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import costep.optim
 from costep import UsageError, autograd, rpc
-from costep.optim._distributed import DistributedOptimizer
+from costep.optim import DistributedOptimizer
 from tests.rpc.workers import holds_nothing
 from tests.support import run
 
