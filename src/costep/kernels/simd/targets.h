@@ -28,6 +28,9 @@ namespace costep::kernels {
 template <class S>
 using Compute = std::conditional_t<std::is_same_v<S, double>, double, float>;
 
+/// How far ahead of its loads the update asks for memory.
+inline constexpr std::ptrdiff_t kPrefetchBytes = 512;
+
 namespace portable {
 #define COSTEP_TARGET
 

@@ -4,7 +4,7 @@
 /// Reads like load(), and asks for the memory of a later turn of the loop.
 template <Lanes kOrder, class T>
 COSTEP_TARGET VecFor<T> load_ahead(const T* from, std::int64_t count) {
-  __builtin_prefetch(displace(from, 512));
+  __builtin_prefetch(displace(from, kPrefetchBytes));
   return load<kOrder>(from, count);
 }
 
