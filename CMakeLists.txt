@@ -26,7 +26,8 @@ if(COSTEP_DEVELOP)
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 endif()
 if(COSTEP_SANITIZE)
-  add_compile_options(-fsanitize=${COSTEP_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize=${COSTEP_SANITIZE} -fno-sanitize-recover=all
+                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${COSTEP_SANITIZE})
 endif()
 

@@ -1,9 +1,8 @@
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from torch import Generator, Tensor
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 _T = TypeVar("_T")
 
@@ -18,12 +17,7 @@ class ThreadWorld:
     def sound_alarm(self, reason: str, /) -> None: ...
 
 def create_backend(
-    store: Store,
-    rank: int,
-    size: int,
-    timeout: timedelta,
-    world: ThreadWorld | None,
-    /,
+    request: Any, world: Group | None, threads: ThreadWorld | None, /
 ) -> Any: ...
 def share_of_threads(ranks: int, /) -> int: ...
 def run_as_thread_rank(

@@ -32,6 +32,10 @@ def native(group: Any) -> _comm.Group:
     return _comm.Group(process_group(group))
 
 
+def is_ours(group: dist.ProcessGroup) -> bool:
+    return "cpu:costep" in dist.get_backend_config(group)
+
+
 class Counters(NamedTuple):
     """What one rank has done in one group."""
 
@@ -53,7 +57,7 @@ def counters(group: dist.ProcessGroup | None = None) -> Counters:
     [(1, 40), (1, 40)]
     """
     group = process_group(group)
-    backend = dist.get_backend_config(group)
-    if "cpu:costep" not in backend:
+    if not is_ours(group):
+        backend = dist.get_backend(group)
         raise UsageError(f'only the back end "costep" counts, not "{backend}"')
     return Counters(*_comm.Group(group).counters())

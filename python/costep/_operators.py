@@ -103,3 +103,5 @@ for _operator, _backward in (
     (all_to_all, _all_to_all_backward),
 ):
     _operator.register_autograd(_backward, setup_context=_keep_arguments)
+    # Other ranks wait for a call even if its result is unused or empty here.
+    torch.fx.node.has_side_effect(_operator._opoverload)

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from costep import _comm
-from costep._errors import CommError, UsageError, add_note
+from costep._errors import CommError, UsageError, add_note, as_failure
 
 T = TypeVar("T")
 
@@ -64,7 +64,9 @@ def _run_rank(
             dist.destroy_process_group()
         pipe.send_bytes(pickle.dumps((result, None)))
     except BaseException as error:
-        pipe.send_bytes(pickle.dumps((None, _portable(error, rank))))
+        pipe.send_bytes(
+            pickle.dumps((None, _portable(as_failure(error, rank), rank)))
+        )
 
 
 def _outcome(

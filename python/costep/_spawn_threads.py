@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from costep import _comm, _thread_globals
-from costep._errors import CommError, UsageError, add_note
+from costep._errors import CommError, UsageError, add_note, as_failure
 from costep._thread_globals import ThreadRank
 
 T = TypeVar("T")
@@ -47,6 +47,8 @@ class _Job(Generic[T]):
             for rank in range(size)
         ]
 
+    # Held by the rank too, which may outlive a job that has failed.
+    @_thread_globals.installed()
     def run_rank(self, rank: int, generator: torch.Generator) -> None:
         _thread_globals.become(self.ranks[rank], generator)
         try:
@@ -58,18 +60,14 @@ class _Job(Generic[T]):
                 timeout=self.timeout,
             )
             self.results[rank] = self.fn(rank)
-        except BaseException as error:
+        except BaseException as raised:
+            error = as_failure(raised, rank)
             summary = f"rank {rank} raised {type(error).__name__}: {error}"
             add_note(error, f"Raised on rank {rank} of costep.spawn.")
             self.fail(error, summary.splitlines()[0])
         finally:
-            # A rank that outlived the job has lost its own view of the groups.
-            with suppress(CommError):
-                if (
-                    dist.group.WORLD
-                    is self.ranks[rank].world.default_pg
-                    is not None
-                ):
+            if dist.is_initialized():
+                with suppress(CommError):
                     dist.destroy_process_group()
             self.changed.set()
 

@@ -44,14 +44,23 @@ class ThreadRank:
     world: _World = field(default_factory=_World)
 
 
-_local = threading.local()
+class _Local(threading.local):
+    """A thread that a rank starts sees that rank's groups."""
+
+    def __init__(self) -> None:
+        self.rank = getattr(threading.current_thread(), "_costep_rank", None)
+        if self.rank:
+            self.world = self.rank.world
+
+
+_local = _Local()
 _lock = threading.Lock()
 _users = 0
 _undo = ExitStack()
 
 
 def current_rank() -> ThreadRank | None:
-    return getattr(_local, "rank", None)
+    return _local.rank
 
 
 def become(rank: ThreadRank, generator: torch.Generator) -> None:
@@ -80,7 +89,27 @@ def _replace(module: object, name: str, make: Callable[[Any], object]) -> None:
     setattr(module, name, make(original))
 
 
+def _passing_on_rank(start: Callable[[threading.Thread], None]) -> object:
+    def start_as_rank(thread: threading.Thread) -> None:
+        vars(thread)["_costep_rank"] = current_rank()
+        start(thread)
+
+    return start_as_rank
+
+
+def _let_operators_through() -> None:
+    """Makes torch.cond and its like ignore a thread rank's dispatch key."""
+    key = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
+    ignored = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
+    if key not in ignored:
+        ignored.append(key)
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(key)
+
+
 def _install() -> None:
+    _let_operators_through()
+    _replace(threading.Thread, "start", _passing_on_rank)
     _undo.callback(lambda: c10d._update_default_pg(c10d._world.default_pg))
     _replace(c10d, "_world", lambda old: _proxy(old, "world"))
     _replace(

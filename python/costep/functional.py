@@ -48,6 +48,8 @@ _Op = str | ReduceOp | ReduceOp.RedOpType
 
 
 def _name(op: _Op) -> str:
+    if not isinstance(op, str | ReduceOp | ReduceOp.RedOpType):
+        raise TypeError(f"op must be a ReduceOp or its name, but is {op!r}")
     for name, known in _operators.REDUCTIONS.items():
         if op.lower() == name if isinstance(op, str) else op == known:
             return name
@@ -56,7 +58,13 @@ def _name(op: _Op) -> str:
 
 
 def _reduction(op: _Op) -> Any:
-    return _operators.REDUCTIONS[_name(op)] if isinstance(op, str) else op
+    if isinstance(op, ReduceOp | ReduceOp.RedOpType):
+        return op
+    return _operators.REDUCTIONS[_name(op)]
+
+
+def _splits(sizes: Sequence[int] | None) -> list[int]:
+    return [] if sizes is None else list(sizes)
 
 
 def _traced(group: _Group) -> tuple[str, int]:
@@ -160,19 +168,18 @@ def all_to_all_single(
     Returns the rows received, in rank order. `output_split_sizes` is checked if
     it is given; torch.compile needs it where the shares are uneven.
     """
+    received, sent = _splits(output_split_sizes), _splits(input_split_sizes)
     if is_compiling():
         name, size = _traced(group)
         even = [x.shape[0] // size] * size
         y: Tensor = _operators.all_to_all(
             x,
-            list(output_split_sizes or even),
-            list(input_split_sizes or even),
+            received or even,
+            sent or even,
             name,
         )
         return y
-    return _comm.all_to_all_single(
-        x, output_split_sizes or [], input_split_sizes or [], native(group)
-    )
+    return _comm.all_to_all_single(x, received, sent, native(group))
 
 
 def broadcast(x: Tensor, src: int, group: _Group = None) -> Tensor:

@@ -1,5 +1,7 @@
 // Every collective on every back end, against the same sum done in one place.
 
+#include <latch>
+
 #include "tests/comm/fixture.h"
 
 namespace costep::testing {
@@ -288,6 +290,24 @@ TEST_P(Conformance, AsynchronousCallsKeepTheirOrder) {
     EXPECT_EQ(callbacks, 1);
     group.async([x](const Group& g) { g.all_reduce(x); }).wait();
     EXPECT_TRUE(same(x, sum(group, 3000) * group.size()));
+  });
+}
+
+TEST_P(Conformance, ACallbackMayWaitForALaterCall) {
+  on_ranks([](Group group) {
+    const at::Tensor x = sample(group.rank(), 5);
+    std::latch queued(1);
+    std::latch called(1);
+    const Work first = group.async([&](const Group&) { queued.wait(); });
+    const Work second = group.async([x](const Group& g) { g.all_reduce(x); });
+    first.then([&](const std::exception_ptr&) {
+      second.wait();
+      called.count_down();
+    });
+    queued.count_down();
+    called.wait();
+    group.barrier();
+    EXPECT_TRUE(same(x, sum(group, 5)));
   });
 }
 

@@ -161,6 +161,14 @@ TEST_P(Gradients, ReachASubgroupsSourceThoughOnlyItNeedsThem) {
 
 INSTANTIATE_TEST_SUITE_P(, Gradients, every_world({1, 2, 3, 4}), world_name);
 
+TEST(GradientFaults, ShapesMustAgreeAndNotOnlySizes) {
+  spawn(2, [](Group group) {
+    const at::Tensor x = at::ones({2 + group.rank(), 3 - group.rank()});
+    EXPECT_THAT([&] { F::all_gather_single(x, 0, group); },
+                throws<CommError>("rank 0 and rank 1", "shape"));
+  });
+}
+
 TEST(GradientFaults, WrongOutputSplitsFailEveryRank) {
   spawn(2, [](Group group) {
     EXPECT_THAT(

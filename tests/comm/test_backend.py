@@ -100,6 +100,14 @@ def futures_chain(rank):
     assert work.get_future().then(again).wait().tolist() == [9, 9]
 
 
+def callbacks_wait_for_later_calls(rank):
+    x, y = torch.ones(2), torch.ones(2)
+    first = dist.all_reduce(x, async_op=True)
+    second = dist.all_reduce(y, async_op=True)
+    first.get_future().then(lambda _: second.wait()).wait()
+    assert (x + y).tolist() == [6, 6]
+
+
 def objects_and_any_source(rank):
     everyone = [None] * 3
     dist.all_gather_object(everyone, {"rank": "x" * rank})
@@ -172,6 +180,7 @@ CALLS = [
     matches_gloo,
     does_what_gloo_cannot,
     futures_chain,
+    callbacks_wait_for_later_calls,
     objects_and_any_source,
     subgroups,
     stock_ddp,

@@ -99,6 +99,15 @@ def compiled(rank):
         function(x).backward()
         assert x.grad.item() == 2 * 3
 
+    def unused_on_one(a, b):
+        first, second = F.all_reduce(a), F.all_reduce(b)
+        return first + second if rank == 0 else second
+
+    result = torch.compile(unused_on_one, **options)(
+        torch.ones(1), torch.ones(1) * 100
+    )
+    assert result.item() == (202, 200)[rank]
+
 
 def test_torch_compile_traces_forward_and_backward():
     on_ranks(2, False, compiled)

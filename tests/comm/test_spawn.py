@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -83,17 +84,22 @@ def test_a_failure_wakes_ranks_in_other_groups():
 
 def test_a_stuck_thread_is_reported(monkeypatch):
     monkeypatch.setattr(_spawn_threads, "GRACE_SECONDS", 0.2)
-    release = threading.Event()
+    release, seen = threading.Event(), []
 
     def stuck_on_zero(rank):
         dist.barrier()
         if rank == 1:
             raise KeyError("lost")
         release.wait()
+        seen.append(dist.get_world_size())
 
     with pytest.raises(KeyError) as caught:
         costep.spawn(stuck_on_zero, 2, threads=True)
     release.set()
+    for thread in threading.enumerate():
+        if "costep rank" in thread.name:
+            thread.join()
+    assert seen == [2], "it keeps its own world"
     assert "rank 0 is still running" in caught.value.__notes__[-1]
     assert "stuck_on_zero" in caught.value.__notes__[-1]
 
@@ -146,3 +152,40 @@ def test_the_callers_own_state_is_left_alone():
     finally:
         dist.destroy_process_group()
         sys.excepthook = hook
+
+
+def test_an_exit_of_a_rank_does_not_exit_the_caller():
+    with pytest.raises(RuntimeError, match=r"called sys.exit\(0\)"):
+        costep.spawn(lambda rank: sys.exit(0), 2, threads=True)
+
+
+def test_a_thread_that_a_rank_starts_has_its_groups():
+    def work(rank):
+        x = torch.tensor([rank + 5])
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(dist.broadcast, x, 1).result()
+        return x.item()
+
+    assert costep.spawn(work, 2, threads=True) == [6, 6]
+
+
+def test_higher_order_operators_run_on_threads():
+    def branch(rank):
+        x = torch.tensor([2.0])
+        cond = torch.ops.higher_order.cond
+        return cond(x > 0, torch.neg, torch.square, (x,)).item()
+
+    assert costep.spawn(branch, 1, threads=True) == [-2]
+
+
+@pytest.mark.parametrize("call", [dist.barrier, dist.new_group])
+def test_a_rank_that_has_returned_is_noticed(call):
+    def work(rank):
+        # The graph of this result holds the group.
+        y = costep.functional.all_reduce(torch.ones(1, requires_grad=True))
+        if rank == 1:
+            with pytest.raises(costep.CommError, match="rank 0 has left"):
+                call()
+        return y
+
+    assert costep.spawn(work, 2, threads=True) == [2, 2]

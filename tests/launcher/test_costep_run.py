@@ -62,7 +62,7 @@ def test_a_rank_that_ignores_the_request_is_killed():
     ("sent", "script", "status"),
     [
         (signal.SIGINT, "sleep 1000 & echo $!; wait", 130),
-        (signal.SIGKILL, "echo $$; exec sleep 1000", -9),
+        (signal.SIGKILL, "sleep 1000 & sleep 0.1; echo $!; wait", -9),
     ],
 )
 def test_no_process_outlives_the_launcher(sent, script, status):

@@ -84,6 +84,7 @@ class Job {
       setenv("RANK", std::to_string(rank).c_str(), 1);
       setenv("LOCAL_RANK", std::to_string(rank).c_str(), 1);
       processes_.push_back(start(rank, command));
+      guardian_.guard(processes_.back().pid);
     }
   }
 
@@ -134,6 +135,7 @@ class Job {
           std::ranges::find(processes_, child.si_pid, &Process::pid);
       if (process != processes_.end()) {
         kill(-child.si_pid, SIGKILL);  // whatever the rank left running
+        guardian_.release(child.si_pid);
         retire(*process, child);
       }
       waitpid(child.si_pid, nullptr, 0);
@@ -173,6 +175,7 @@ class Job {
   }
 
   int signals_;
+  Guardian guardian_;
   std::vector<Process> processes_;
   std::optional<int> status_;
   Clock::time_point kill_time_;

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstring>
 #include <iostream>
+#include <set>
 #include <system_error>
 
 namespace costep::launcher {
@@ -99,6 +100,33 @@ void Output::emit(std::size_t count) {
   }
   pending_.erase(0, count);
   (to_ == STDOUT_FILENO ? std::cout : std::cerr) << text << std::flush;
+}
+
+Guardian::Guardian() {
+  std::array<int, 2> ends{};
+  checked(pipe2(ends.data(), O_CLOEXEC), "cannot create a pipe");
+  pipe_ = ends[1];
+  if (checked(fork(), "cannot start a process") == 0) {
+    setpgid(0, 0);
+    for (const int unused : {pipe_, STDOUT_FILENO, STDERR_FILENO}) {
+      close(unused);
+    }
+    std::set<pid_t> groups;
+    for (pid_t news = 0; read(ends[0], &news, sizeof news) > 0;) {
+      groups.insert(std::abs(news));
+      groups.erase(-news);
+    }
+    for (const pid_t group : groups) {
+      kill(-group, SIGKILL);
+    }
+    _exit(0);
+  }
+  close(ends[0]);
+}
+
+void Guardian::tell(pid_t news) const {
+  // The job can do without a guardian that someone has killed.
+  [[maybe_unused]] const ssize_t written = write(pipe_, &news, sizeof news);
 }
 
 Process start(int rank, char** command) {

@@ -34,6 +34,22 @@ class Output {
   std::string pending_;
 };
 
+/// A process that outlives a killed launcher just long enough to kill the
+/// ranks' process groups, since the kernel's death signal reaches only their
+/// leaders.
+class Guardian {
+ public:
+  Guardian();
+
+  void guard(pid_t group) const { tell(group); }
+  void release(pid_t group) const { tell(-group); }
+
+ private:
+  void tell(pid_t news) const;
+
+  int pipe_;
+};
+
 /// A running rank, which leads a process group of its own.
 struct Process {
   pid_t pid;

@@ -1,6 +1,5 @@
 // costep._comm: the c10d back end, differentiable collectives and thread ranks.
 
-#include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/utils/pybind.h>
@@ -30,15 +29,14 @@ struct ThreadWorld {
 };
 
 c10::intrusive_ptr<c10d::Backend> create_backend(
-    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-    std::chrono::milliseconds timeout, const ThreadWorld* world) {
-  const GroupOptions options{
-      .timeout = timeout,
-      .interrupt = world != nullptr ? detail::Alarm::watch(world->alarm, {})
-                                    : Interrupt(signal_check())};
+    const c10d::DistributedBackendOptions& request, const Group* world,
+    const ThreadWorld* threads) {
+  const Interrupt interrupt = threads != nullptr
+                                  ? detail::Alarm::watch(threads->alarm, {})
+                                  : Interrupt(signal_check());
   const py::gil_scoped_release no_gil;
-  return detail::as_c10d_backend(Group::connect(store, rank, size, options),
-                                 world != nullptr ? world->baton : nullptr);
+  return detail::connect_backend(request, interrupt, world,
+                                 threads != nullptr ? threads->baton : nullptr);
 }
 
 void bind_group(py::module_& module) {

@@ -67,6 +67,9 @@ class Backend {
   /// Throws if the group is known to have failed, or one of `ranks` to be gone.
   virtual void check_alive(std::span<const int> /*ranks*/) {}
 
+  /// Tells the ranks on this host that this one makes no more calls.
+  virtual void leave() {}
+
   /// Ends the waits of every rank with `reason`. Any thread may call this.
   virtual void abort(const std::string& reason) noexcept = 0;
 };

@@ -60,6 +60,7 @@ std::map<at::ScalarType, Batch> make_batches(int size, const Plan& plan,
                  " outputs");
   }
   std::map<at::ScalarType, Batch> batches;
+  std::uint64_t layout = 0;
   for (std::size_t i = 0; i < std::max(inputs.size(), outputs.size()); ++i) {
     const at::Tensor& first = inputs.empty() ? outputs[i] : inputs[i];
     const at::ScalarType dtype =
@@ -79,8 +80,10 @@ std::map<at::ScalarType, Batch> make_batches(int size, const Plan& plan,
                       " elements and its output ", outputs[i].numel(),
                       ", which does not fit ", size, " ranks");
     }
-    operands.signature.layout =
-        c10::get_hash(operands.signature.layout, i, first.numel());
+    layout = c10::get_hash(layout, dtype, first.numel());
+  }
+  for (auto& entry : batches) {
+    entry.second.operands.signature.layout = layout;
   }
   return batches;
 }

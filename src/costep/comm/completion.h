@@ -21,6 +21,9 @@ class Completion {
   /// returns within a slice.
   std::function<void(const Completion&)> help;
 
+  /// If set, a waiter calls this first, to get out of the call's way.
+  std::function<void()> make_way;
+
   bool done() const { return done_.load(std::memory_order_acquire); }
   int source() const { return source_; }
 

@@ -9,7 +9,7 @@
 
 #include <numeric>
 
-#include "costep/comm/call.h"
+#include "costep/comm/group_state.h"
 #include "costep/comm/linear_map.h"
 #include "costep/comm/shapes.h"
 
@@ -58,6 +58,23 @@ bool on_any_rank(bool flag, const Group& group) {
   *vote.data_ptr<int>() = flag ? 1 : 0;
   group.all_reduce(vote);
   return *vote.data_ptr<int>() > 0;
+}
+
+/// The result of `compute`, for which all ranks must give the same `shape`.
+at::Tensor agreeing_on(at::IntArrayRef shape, const Group& group,
+                       const auto& compute) {
+  at::Tensor result;
+  detail::state_of(group).with_shape(shape, [&] { result = compute(); });
+  return result;
+}
+
+/// apply_linear, for a collective on tensors of one shape.
+at::Tensor apply_alike(const at::Tensor& x, bool forced, const Group& group,
+                       const detail::TensorMap& map,
+                       detail::TensorMap adjoint) {
+  return agreeing_on(x.sizes(), group, [&] {
+    return apply_linear(x, forced, map, std::move(adjoint));
+  });
 }
 
 /// Hands each rank its copy of a value that all ranks hold.
@@ -122,12 +139,13 @@ at::Tensor all_reduce(const at::Tensor& x, ReduceOp op, const Group& group,
     group.all_reduce(result, op);
     return result;
   };
-  return apply_linear(x, false, map, [op, group, loss](const at::Tensor& grad) {
-    return weighted(loss == Loss::kPerRank
-                        ? all_reduce(grad, ReduceOp::kSum, group)
-                        : replicate(grad, group),
-                    op, group);
-  });
+  return apply_alike(
+      x, false, group, map, [op, group, loss](const at::Tensor& grad) {
+        return weighted(loss == Loss::kPerRank
+                            ? all_reduce(grad, ReduceOp::kSum, group)
+                            : replicate(grad, group),
+                        op, group);
+      });
 }
 
 std::vector<at::Tensor> all_gather(const at::Tensor& x, const Group& group) {
@@ -142,9 +160,11 @@ at::Tensor all_gather_single(const at::Tensor& x, std::int64_t dim,
   dim = c10::maybe_wrap_dim(dim, x.dim());
   at::DimVector shape(x.sizes());
   shape.insert(shape.begin(), group.size());
-  const at::Tensor stacked =
-      all_gather_flat(x.reshape({-1}), Counts(group.size(), x.numel()), group)
-          .view(shape);
+  const at::Tensor stacked = agreeing_on(x.sizes(), group, [&] {
+    return all_gather_flat(x.reshape({-1}), Counts(group.size(), x.numel()),
+                           group)
+        .view(shape);
+  });
   return x.dim() == 0
              ? stacked
              : stacked.movedim(0, dim).flatten(dim, dim + 1).contiguous();
@@ -170,10 +190,12 @@ at::Tensor reduce_scatter_single(const at::Tensor& x, ReduceOp op,
   const at::Tensor stacked =
       x.unflatten(dim, {group.size(), x.size(dim) / group.size()})
           .movedim(dim, 0);
-  return reduce_scatter_flat(stacked.reshape({-1}), op,
-                             Counts(group.size(), x.numel() / group.size()),
-                             group)
-      .view(stacked.sizes().slice(1));
+  return agreeing_on(stacked.sizes(), group, [&] {
+    return reduce_scatter_flat(stacked.reshape({-1}), op,
+                               Counts(group.size(), x.numel() / group.size()),
+                               group)
+        .view(stacked.sizes().slice(1));
+  });
 }
 
 at::Tensor broadcast(const at::Tensor& x, int root, const Group& group) {
@@ -184,10 +206,10 @@ at::Tensor broadcast(const at::Tensor& x, int root, const Group& group) {
     group.broadcast(result, root);
     return result;
   };
-  return apply_linear(x, on_any_rank(is_tracked(x), group), map,
-                      [root, group](const at::Tensor& grad) {
-                        return reduce(grad, root, ReduceOp::kSum, group);
-                      });
+  return apply_alike(x, on_any_rank(is_tracked(x), group), group, map,
+                     [root, group](const at::Tensor& grad) {
+                       return reduce(grad, root, ReduceOp::kSum, group);
+                     });
 }
 
 at::Tensor reduce(const at::Tensor& x, int root, ReduceOp op,
@@ -203,10 +225,10 @@ at::Tensor reduce(const at::Tensor& x, int root, ReduceOp op,
     group.reduce(result, root, op);
     return is_root ? result : at::zeros_like(own);
   };
-  return apply_linear(
-      x, tracked, map, [root, op, group](const at::Tensor& grad) {
-        return weighted(broadcast(grad, root, group), op, group);
-      });
+  return apply_alike(x, tracked, group, map,
+                     [root, op, group](const at::Tensor& grad) {
+                       return weighted(broadcast(grad, root, group), op, group);
+                     });
 }
 
 }  // namespace costep::functional

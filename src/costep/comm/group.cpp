@@ -21,6 +21,10 @@ detail::GroupState& Group::state() const {
   return *state_;
 }
 
+detail::GroupState& detail::state_of(const Group& group) {
+  return group.state();
+}
+
 int Group::rank() const { return state().rank; }
 int Group::size() const { return state().size; }
 std::string_view Group::backend() const { return state().backend->name(); }
@@ -77,13 +81,11 @@ Work Group::async(std::function<void(const Group&)> calls) const {
   if (state_->turns->held_here()) {
     job();  // a callback may wait for it, and would otherwise wait for itself
   } else {
+    // The callback of an earlier job may wait for this one.
+    completion->make_way = [turns = state_->turns] { turns->pass(); };
     state_->turns->enqueue(std::move(job));
   }
   return Work(completion);
-}
-
-void Group::synchronize() const {
-  state().in_turn([] {});
 }
 
 Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,

@@ -19,9 +19,12 @@ class Store;
 
 namespace costep {
 
+class Group;
+
 namespace detail {
 class GroupState;
-}
+GroupState& state_of(const Group& group);
+}  // namespace detail
 
 /// What one rank has done in one group.
 struct Counters {
@@ -137,9 +140,6 @@ class Group {
   ///     Work work = group.async([x](const Group& g) { g.all_reduce(x); });
   Work async(std::function<void(const Group&)> calls) const;
 
-  /// Waits until this rank's earlier collectives have ended, well or badly.
-  void synchronize() const;
-
   // Messages. Those from one sender with one tag arrive in order. They are not
   // ordered with collectives.
 
@@ -178,6 +178,8 @@ class Group {
   bool operator==(const Group&) const = default;
 
  private:
+  friend detail::GroupState& detail::state_of(const Group& group);
+
   detail::GroupState& state() const;
   Work transfer(bool sending, const at::Tensor& tensor, int peer,
                 int tag) const;

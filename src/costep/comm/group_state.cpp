@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include "costep/error.h"
 
@@ -50,6 +51,7 @@ void GroupState::run(const Signature& signature, std::int64_t call_bytes,
   in_turn([&] {
     check(signature.op);
     Call call{signature, ++collectives_, size, timeout, &options.interrupt};
+    call.signature.layout ^= shape_digest_;
     try {
       body(*backend, call);
     } catch (...) {
@@ -87,7 +89,36 @@ std::exception_ptr GroupState::fail(const std::string& what,
   }
 }
 
+void GroupState::leave() {
+  in_turn([&] {
+    left_ = true;
+    backend->leave();
+  });
+}
+
+void GroupState::with_shape(c10::IntArrayRef shape,
+                            c10::function_ref<void()> body) {
+  in_turn([&] {
+    const auto restore = c10::make_scope_exit(
+        [this, outer = shape_digest_] { shape_digest_ = outer; });
+    shape_digest_ = c10::get_hash(shape);
+    body();
+  });
+}
+
+Interrupt GroupState::watch(std::vector<int> ranks) const {
+  return [this, ranks = std::move(ranks)] {
+    backend->check_alive(ranks);
+    if (options.interrupt) {
+      options.interrupt();
+    }
+  };
+}
+
 void GroupState::check(Op op) {
+  if (left_) {
+    refuse(name_of(op), ": the process group has been destroyed");
+  }
   if (failed_) {
     throw CommError(c10::str(name_of(op), " on rank ", rank,
                              ": the group has failed earlier: ", reason_));

@@ -43,6 +43,15 @@ class GroupState {
   std::exception_ptr fail(const std::string& what,
                           const std::exception_ptr& error);
 
+  /// Finishes the calls made so far, and leaves, whatever handles remain.
+  void leave();
+
+  /// Runs `body` with `shape` added to what the ranks must agree on.
+  void with_shape(c10::IntArrayRef shape, c10::function_ref<void()> body);
+
+  /// A hook that throws if one of `ranks` is gone, or the user interrupts.
+  Interrupt watch(std::vector<int> ranks) const;
+
   /// Throws if the group has failed.
   void check(Op op);
 
@@ -61,6 +70,8 @@ class GroupState {
 
  private:
   std::uint64_t collectives_ = 0;
+  std::uint64_t shape_digest_ = 0;
+  std::atomic<bool> left_ = false;
   std::atomic<bool> failed_ = false;
   std::mutex mutex_;
   std::string reason_;

@@ -51,12 +51,7 @@ Group subgroup(GroupState& parent, int color, int key, std::uint64_t layout) {
     }
     GroupOptions options = parent.options;
     options.timeout = parent.timeout;
-    const Interrupt watch = [&] {
-      parent.backend->check_alive(members);
-      if (parent.options.interrupt) {
-        parent.options.interrupt();
-      }
-    };
+    const Interrupt watch = parent.watch(members);
     const auto rank = std::ranges::find(members, parent.rank) - members.begin();
     result = Group(GroupState::connect(store, static_cast<int>(rank),
                                        static_cast<int>(members.size()),

@@ -87,7 +87,7 @@ class TorchBackend final : public c10d::Backend {
       std::swap(dropped, group_);
     }
     if (dropped.is_member()) {
-      dropped.synchronize();
+      detail::state_of(dropped).leave();
     }
   }
 
@@ -327,12 +327,23 @@ c10::intrusive_ptr<c10d::Backend> cpu_backend(c10d::ProcessGroup& group) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group) {
-  return detail::as_c10d_backend(group, nullptr);
+  return c10::make_intrusive<TorchBackend>(group, nullptr);
 }
 
-c10::intrusive_ptr<c10d::Backend> detail::as_c10d_backend(
-    const Group& group, std::shared_ptr<Baton> baton) {
-  return c10::make_intrusive<TorchBackend>(group, std::move(baton));
+c10::intrusive_ptr<c10d::Backend> detail::connect_backend(
+    const c10d::DistributedBackendOptions& request, const Interrupt& interrupt,
+    const Group* world, std::shared_ptr<Baton> baton) {
+  const GroupOptions options{
+      .timeout = std::chrono::round<std::chrono::milliseconds>(request.timeout),
+      .interrupt = interrupt};
+  const auto& ranks = request.global_ranks_in_group;
+  const Interrupt watch =
+      world != nullptr ? state_of(*world).watch({ranks.begin(), ranks.end()})
+                       : interrupt;
+  return c10::make_intrusive<TorchBackend>(
+      Group(GroupState::connect(Store(request.store), request.group_rank,
+                                request.group_size, options, watch)),
+      std::move(baton));
 }
 
 std::chrono::milliseconds detail::timeout_of(c10d::ProcessGroup& group) {

@@ -4,6 +4,7 @@
 
 namespace c10d {
 class Backend;
+struct DistributedBackendOptions;
 struct ReduceOp;
 }  // namespace c10d
 
@@ -17,9 +18,11 @@ namespace detail {
 
 class Baton;
 
-/// The same, for thread ranks that share the GIL if there is a `baton`.
-c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group,
-                                                  std::shared_ptr<Baton> baton);
+/// Joins the group that torch.distributed asks for. `world`, if there is one
+/// yet, reports members that die meanwhile. Thread ranks may share a `baton`.
+c10::intrusive_ptr<c10d::Backend> connect_backend(
+    const c10d::DistributedBackendOptions& request, const Interrupt& interrupt,
+    const Group* world, std::shared_ptr<Baton> baton);
 
 /// The timeout of a c10d group's CPU back end, or the default if it has none.
 std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group);

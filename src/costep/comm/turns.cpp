@@ -47,24 +47,41 @@ void Turns::stop() {
   thread_.join();
 }
 
-void Turns::serve() {
-  while (true) {
-    std::function<void()> job;
-    {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] {
-        return stopping_ ||
-               (!jobs_.empty() && jobs_.front().ticket == serving_);
-      });
-      if (stopping_) {
-        return;
-      }
-      job = std::move(jobs_.front().run);
-      jobs_.pop_front();
+void Turns::pass() {
+  if (!held_here()) {
+    return;
+  }
+  give_back();
+  std::unique_lock lock(mutex_);
+  // The caller may be the very thread that runs the jobs.
+  for (const std::uint64_t ticket = issued_++; serving_ != ticket;) {
+    changed_.wait(lock, [&] { return serving_ == ticket || job_is_next(); });
+    if (job_is_next()) {
+      run_next_job(lock);
     }
-    holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-    job();
-    give_back();
+  }
+  holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+}
+
+void Turns::run_next_job(std::unique_lock<std::mutex>& lock) {
+  std::function<void()> job = std::move(jobs_.front().run);
+  jobs_.pop_front();
+  lock.unlock();
+  holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  job();
+  give_back();
+  job = nullptr;
+  lock.lock();
+}
+
+void Turns::serve() {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    if (job_is_next()) {
+      run_next_job(lock);
+    } else {
+      changed_.wait(lock);
+    }
   }
 }
 

@@ -27,6 +27,9 @@ class Turns : public std::enable_shared_from_this<Turns> {
   void take(c10::function_ref<void()> meanwhile);
   void give_back();
 
+  /// If the caller has the turn, lets all calls made so far go first.
+  void pass();
+
   /// Runs `job` in its turn, and destroys it after the turn.
   void enqueue(std::function<void()> job);
 
@@ -39,6 +42,10 @@ class Turns : public std::enable_shared_from_this<Turns> {
     std::function<void()> run;
   };
 
+  bool job_is_next() const {
+    return !jobs_.empty() && jobs_.front().ticket == serving_;
+  }
+  void run_next_job(std::unique_lock<std::mutex>& lock);
   void serve();
 
   std::mutex mutex_;

@@ -63,6 +63,9 @@ void Completion::then(Callback callback) {
 }
 
 bool Completion::wait(std::chrono::milliseconds limit) {
+  if (make_way && !done()) {
+    make_way();
+  }
   // Most calls end sooner than a sleeping thread would wake.
   constexpr std::chrono::microseconds kBrief{100};
   for (Deadline deadline(limit, interrupt_); !done();) {

@@ -29,6 +29,7 @@ class LocalBackend final : public Backend {
   void start(Transfer transfer, Completion& completion) override;
   Allocation allocate(Call& call, std::int64_t bytes) override;
   void check_alive(std::span<const int> ranks) override;
+  void leave() override { board_->leave(); }
   void abort(const std::string& reason) noexcept override;
 
  private:

@@ -49,6 +49,7 @@ class CheckedBackend final : public Backend {
   void check_alive(std::span<const int> ranks) override {
     inner_->check_alive(ranks);
   }
+  void leave() override { inner_->leave(); }
   void abort(const std::string& reason) noexcept override {
     inner_->abort(reason);
   }

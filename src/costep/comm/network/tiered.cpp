@@ -93,6 +93,8 @@ class TieredBackend final : public Backend {
     local().check_alive(ranks);
   }
 
+  void leave() override { local().leave(); }
+
   void abort(const std::string& reason) noexcept override {
     for (Backend* part :
          {parts_.local.get(), parts_.all.get(), parts_.leaders.get()}) {
