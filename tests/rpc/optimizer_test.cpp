@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
@@ -108,6 +109,7 @@ TEST(DistributedOptimizer, ClipsByTheNormOverAllOwners) {
 
 TEST(DistributedOptimizer, EightTrainersLoseNoUpdate) {
   constexpr int kSteps = 50;
+  at::set_num_threads(1);  // ThreadSanitizer cannot see OpenMP's barriers.
   const Tensor shared = leaf_like(at::zeros({50'000}));
   Functions functions;
   functions.add("shared", [&](Agent& agent) { return Ref(agent, shared); });

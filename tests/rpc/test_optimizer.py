@@ -280,6 +280,16 @@ def test_eight_trainers_lose_no_update():
     assert rref.to_here().unique().tolist() == [-200]
 
 
+def test_hogwild_steps_leave_the_version_alone_and_follow_a_move():
+    param = torch.nn.Parameter(torch.zeros(1))
+    rref = rpc.RRef(param)
+    optimizer = DistributedOptimizer(torch.optim.SGD, [rref], 1, hogwild=True)
+    step_down(optimizer, rref)
+    param.data = param.data * 10
+    step_down(optimizer, rref)
+    assert (param.item(), param._version) == (-11, 0)
+
+
 def test_a_function_in_a_context_can_step_its_own_worker():
     rref = rpc.remote(1, torch.nn.Parameter, (torch.zeros(1),))
     with autograd.context():

@@ -15,7 +15,7 @@ class NativeOptimizer final : public OwnedOptimizer {
   NativeOptimizer(Core& core, const Blueprint& blueprint)
       : OwnedOptimizer(core, blueprint, /*always_locks=*/false),
         settings_(blueprint.settings),
-        optimizer_(make_groups()) {
+        optimizer_(make_groups(blueprint.hogwild)) {
     if (!blueprint.states.empty()) {
       OptimizerState saved = optimizer_.state_dict();
       size_t next = 0;
@@ -29,11 +29,17 @@ class NativeOptimizer final : public OwnedOptimizer {
   }
 
  private:
-  std::vector<ParamGroup> make_groups() const {
+  std::vector<ParamGroup> make_groups(bool hogwild) {
     std::vector<ParamGroup> made;
     for (size_t i = 0; i < groups().size(); ++i) {
       made.push_back({groups()[i], AnyRule::named(settings_.at(i).rule)});
       made.back().set_options(settings_[i].options);
+      if (hogwild) {
+        for (at::Tensor& param : made.back().params) {
+          param =
+              aliases_.try_emplace(param, param.variable_data()).first->second;
+        }
+      }
     }
     return made;
   }
@@ -55,6 +61,11 @@ class NativeOptimizer final : public OwnedOptimizer {
   void apply(const Settings& settings, const Tensors& grads,
              std::optional<double> grad_norm) override {
     configure(settings);
+    for (const auto& [param, alias] : aliases_) {
+      if (!alias.is_set_to(param)) {
+        alias.set_data(param.variable_data());
+      }
+    }
     optimizer_.apply_gradients(grads, {.grad_norm = grad_norm});
   }
 
@@ -72,6 +83,11 @@ class NativeOptimizer final : public OwnedOptimizer {
   }
 
   Settings settings_;
+  // Hogwild writes through aliases with their own version counters: autograd
+  // fails a forward pass if a version changes just as it saves the tensor.
+  std::unordered_map<at::Tensor, at::Tensor, autograd::ByIdentity,
+                     autograd::ByIdentity>
+      aliases_;
   Optimizer optimizer_;
 };
 
