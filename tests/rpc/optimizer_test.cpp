@@ -8,6 +8,7 @@
 
 #include "costep/rpc/distributed_optimizer.h"
 #include "costep/rpc/remote_module.h"
+#include "examples/lion.h"
 #include "tests/rpc/support.h"
 
 namespace costep::rpc::test {
@@ -52,8 +53,12 @@ void step_down(const Agent& agent, const DistributedOptimizer& optimizer,
 }
 
 TEST(DistributedOptimizer, EveryRuleOverThreeOwnersMatchesLocalTraining) {
-  const Job job(3, ownership());
-  for (const std::string_view name : AnyRule::names()) {
+  const Job job(3, ownership().add_rule(Lion{}));
+  std::vector<AnyRule> rules{Lion{}};
+  std::ranges::transform(AnyRule::names(), std::back_inserter(rules),
+                         [](auto name) { return AnyRule::named(name); });
+  for (const AnyRule& defaults : rules) {
+    const std::string_view name = defaults.name();
     SCOPED_TRACE(name);
     const bool sparse = name == "SparseAdam";
     std::vector<Tensor> tables;
@@ -62,7 +67,7 @@ TEST(DistributedOptimizer, EveryRuleOverThreeOwnersMatchesLocalTraining) {
       tables.push_back(leaf_like(at::randn({3, 5})));
       refs.push_back(job[0].remote<Tensor>(i % 3, "leaf", tables.back()));
     }
-    const AnyRule rule = AnyRule::named(name, {{"lr", 0.05}});
+    const AnyRule rule = defaults.with({{"lr", 0.05}});
     Optimizer local(tables, rule);
     DistributedOptimizer distributed(refs, rule);
     for (int step = 0; step < 6; ++step) {

@@ -40,7 +40,8 @@ struct DistributedOptimizerOptions {
 /// Threads may call the const methods at once.
 class DistributedOptimizer {
  public:
-  /// Returns once every owner has made its optimizer. Rules must be built in.
+  /// Returns once every owner has made its optimizer. A rule of your own must
+  /// be in each owner's Functions.
   DistributedOptimizer(std::vector<rpc::RRef<at::Tensor>> params, AnyRule rule,
                        const DistributedOptimizerOptions& options = {});
   explicit DistributedOptimizer(

@@ -1,5 +1,7 @@
 #include "costep/rpc/functions.h"
 
+#include <algorithm>
+
 #include "costep/rpc/core/builtins.h"
 
 namespace costep::rpc {
@@ -10,6 +12,25 @@ Functions& Functions::add_handler(std::string name, detail::Handler handler) {
   }
   handlers_.emplace(std::move(name), std::move(handler));
   return *this;
+}
+
+Functions& Functions::add_rule(const AnyRule& rule) {
+  if (std::ranges::count(AnyRule::names(), rule.name()) > 0 ||
+      !rules_.emplace(rule.name(), rule).second) {
+    detail::refuse("there already is a rule named '", rule.name(), "'");
+  }
+  return *this;
+}
+
+AnyRule Functions::find_rule(std::string_view name) const {
+  if (const auto found = rules_.find(name); found != rules_.end()) {
+    return found->second;
+  }
+  if (std::ranges::count(AnyRule::names(), name) == 0) {
+    detail::refuse("this worker has no rule named '", name,
+                   "'; register it with Functions::add_rule");
+  }
+  return AnyRule::named(name);
 }
 
 const detail::Handler& Functions::find(std::string_view name) const {

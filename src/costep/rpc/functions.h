@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "costep/optim/any_rule.h"
 #include "costep/rpc/future.h"
 #include "costep/rpc/value.h"
 
@@ -116,6 +117,13 @@ class Functions {
         detail::make_handler(std::function(std::move(function))));
   }
 
+  /// Lets DistributedOptimizers use a rule of your own on this worker. Only the
+  /// rule's type matters: each optimizer brings its options.
+  Functions& add_rule(const AnyRule& rule);
+
+  /// The added or built-in rule called `name`.
+  AnyRule find_rule(std::string_view name) const;
+
   /// Registers a function that unpacks its own arguments.
   Functions& add_handler(std::string name, detail::Handler handler);
 
@@ -124,6 +132,7 @@ class Functions {
 
  private:
   std::map<std::string, detail::Handler, std::less<>> handlers_;
+  std::map<std::string, AnyRule, std::less<>> rules_;
 };
 
 }  // namespace costep::rpc

@@ -15,7 +15,7 @@ class NativeOptimizer final : public OwnedOptimizer {
   NativeOptimizer(Core& core, const Blueprint& blueprint)
       : OwnedOptimizer(core, blueprint, /*always_locks=*/false),
         settings_(blueprint.settings),
-        optimizer_(make_groups(blueprint.hogwild)) {
+        optimizer_(make_groups(core.functions(), blueprint.hogwild)) {
     if (!blueprint.states.empty()) {
       OptimizerState saved = optimizer_.state_dict();
       size_t next = 0;
@@ -29,10 +29,11 @@ class NativeOptimizer final : public OwnedOptimizer {
   }
 
  private:
-  std::vector<ParamGroup> make_groups(bool hogwild) {
+  std::vector<ParamGroup> make_groups(const Functions& functions,
+                                      bool hogwild) {
     std::vector<ParamGroup> made;
     for (size_t i = 0; i < groups().size(); ++i) {
-      made.push_back({groups()[i], AnyRule::named(settings_.at(i).rule)});
+      made.push_back({groups()[i], functions.find_rule(settings_.at(i).rule)});
       made.back().set_options(settings_[i].options);
       if (hogwild) {
         for (at::Tensor& param : made.back().params) {
