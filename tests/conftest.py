@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from tests.support import NoNamespacesError, two_hosts
+
+# Tests send Ctrl-C, which a job that a shell starts in the background ignores.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
