@@ -11,7 +11,7 @@ dependencies:
   - pybind11
   - scikit-build-core
   - zeromq
-  - cppzmq
+  - libsodium
   - scikit-learn # ships the digits that the demo trains on
   - openmpi # a peer in the benchmarks
   - gtest
