@@ -1,7 +1,7 @@
 #include <torch/optim/schedulers/step_lr.h>
 
 #include "costep/optim/lr_scheduler.h"
-#include "costep/optim/torch_adapter.h"
+#include "costep/torch_adapter.h"
 #include "tests/optim/support.h"
 
 namespace costep::testing {

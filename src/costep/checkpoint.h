@@ -1,0 +1,5 @@
+#pragma once
+
+// Saving and loading, on any number of ranks.
+
+#include "costep/checkpoint/checkpoint.h"  // IWYU pragma: export

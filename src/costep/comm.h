@@ -1,0 +1,7 @@
+#pragma once
+
+// Group, spawn and the differentiable collectives.
+
+#include "costep/comm/functional.h"  // IWYU pragma: export
+#include "costep/comm/group.h"  // IWYU pragma: export
+#include "costep/comm/spawn.h"  // IWYU pragma: export
