@@ -17,10 +17,8 @@
 #include <fstream>
 #include <numbers>
 
-#include "costep/checkpoint/checkpoint.h"
-#include "costep/comm/thread_rank.h"
-#include "costep/optim/lr_scheduler.h"
-#include "costep/parallel/data_parallel.h"
+#include "costep/checkpoint.h"
+#include "costep/parallel.h"
 
 namespace {
 

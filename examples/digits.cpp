@@ -12,13 +12,8 @@
 #include <cstdio>
 #include <fstream>
 
-#include "costep/comm/thread_rank.h"
-#include "costep/optim/lr_scheduler.h"
-#include "costep/parallel/averaging/diloco.h"
-#include "costep/parallel/averaging/post_local_sgd.h"
-#include "costep/parallel/data_parallel.h"
-#include "costep/rpc/distributed_optimizer.h"
-#include "costep/rpc/remote_module.h"
+#include "costep/averaging.h"
+#include "costep/rpc.h"
 
 namespace {
 

@@ -7,8 +7,7 @@
 
 #include <cstdio>
 
-#include "costep/optim/in_backward.h"
-#include "costep/optim/lr_scheduler.h"
+#include "costep/optim.h"
 
 int main() try {
   constexpr int kSteps = 400;

@@ -3,7 +3,7 @@
 // A rule of one's own: Lion (Chen et al., 2023), which moves every weight by
 // the same amount, in the direction of its momentum.
 
-#include "costep/optim/custom_rule.h"
+#include "costep/custom_rule.h"
 
 struct Lion {
   double lr = 1e-4;

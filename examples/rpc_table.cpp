@@ -9,7 +9,7 @@
 #include <map>
 #include <mutex>
 
-#include "costep/rpc/agent.h"
+#include "costep/rpc.h"
 
 namespace rpc = costep::rpc;
 
