@@ -1,8 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
+# The figures in docs/performance.md are those of -O2.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of a Release build")
+endif()
 project(costep VERSION 0.1.0 LANGUAGES CXX)
 
 option(COSTEP_PYTHON "Build the Python package" OFF)
-option(COSTEP_DEVELOP "Build tests, examples and benchmarks, with warnings" OFF)
+option(COSTEP_DEVELOP "Build tests, examples and benchmarks" OFF)
 set(COSTEP_SANITIZE "" CACHE STRING "The value of -fsanitize=")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -22,7 +26,7 @@ find_package(LibTorch 2.11 REQUIRED)
 find_package(Threads REQUIRED)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" COSTEP_TORCH_MINOR "${LibTorch_VERSION}")
 
-if(COSTEP_DEVELOP)
+if(PROJECT_IS_TOP_LEVEL)
   # Option structs are meant to be initialised in part.
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 endif()
@@ -55,8 +59,7 @@ target_compile_options(costep
 target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
 include(cmake/Cuda.cmake)
 include(cmake/Gloo.cmake)
-include(cmake/Rpc.cmake OPTIONAL)
-include(cmake/Checkpoint.cmake)
+include(cmake/Rpc.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS tools/costep-run/*.cpp)
 add_executable(costep-run ${sources})
@@ -67,6 +70,7 @@ if(COSTEP_PYTHON)
 endif()
 if(COSTEP_DEVELOP)
   enable_testing()
+  include(cmake/Fuzz.cmake)
   add_subdirectory(tests)
   add_subdirectory(examples)
   add_subdirectory(benchmarks)

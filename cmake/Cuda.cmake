@@ -26,6 +26,7 @@ endif()
 list(GET COSTEP_CUDA_ARCHITECTURES 0 oldest)
 list(TRANSFORM COSTEP_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE code)
 list(JOIN code , code)
+set(COSTEP_GPU_KERNELS "${code}")
 set(flags -O2 -DNDEBUG --expt-relaxed-constexpr
     -fmad=false # the CPU's bits
     -arch=compute_${oldest} -code=${code},compute_${oldest}

@@ -1,5 +1,6 @@
-# Finds LibTorch in a prefix (CMAKE_PREFIX_PATH, conda) or in the torch package
-# of Python_EXECUTABLE, and defines LibTorch::LibTorch and LibTorch_VERSION.
+# Finds LibTorch in a prefix (CMAKE_PREFIX_PATH, conda), where an installed costep
+# found it, or in the torch package of Python_EXECUTABLE, and defines
+# LibTorch::LibTorch and LibTorch_VERSION.
 # A CUDA build also has LibTorch::CUDA, for programs that use GPUs.
 #
 # LibTorch's own TorchConfig.cmake is not used: a CUDA build's insists on the
@@ -15,7 +16,7 @@ if(NOT LibTorch_LIBRARY)
               "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
       OUTPUT_VARIABLE _torch_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   endif()
-  find_library(LibTorch_LIBRARY torch_cpu HINTS "${_torch_package}/lib")
+  find_library(LibTorch_LIBRARY torch_cpu HINTS ${_torch_hint} "${_torch_package}/lib")
 endif()
 
 if(LibTorch_LIBRARY)

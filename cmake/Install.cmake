@@ -1,14 +1,26 @@
 # Installs the library, its headers, the launcher and the CMake package. In a
-# wheel they all lie inside the Python package.
+# wheel all but the launcher lie inside the Python package.
 
 include(CMakePackageConfigHelpers)
 
+# `torch_hint` is where the package file looks for LibTorch, after the user's
+# CMAKE_PREFIX_PATH.
 if(SKBUILD)
   set(CMAKE_INSTALL_BINDIR "${SKBUILD_SCRIPTS_DIR}")
   set(CMAKE_INSTALL_LIBDIR costep/lib)
   set(CMAKE_INSTALL_INCLUDEDIR costep/include)
-  set_target_properties(costep PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  set(torch_hint "\${PACKAGE_PREFIX_DIR}/torch/lib")
+  # pip may have built against a copy of PyTorch that it then deletes.
+  set(rpath "$ORIGIN/../../torch/lib")
+  foreach(library IN LISTS COSTEP_RPC_LIBRARIES)
+    cmake_path(GET library PARENT_PATH folder)
+    if(NOT folder IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+      list(APPEND rpath "${folder}")
+    endif()
+  endforeach()
+  set_target_properties(costep PROPERTIES INSTALL_RPATH "${rpath}")
 else()
+  set(torch_hint "${LibTorch_LIBRARY_DIR}")
   set_target_properties(costep PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 include(GNUInstallDirs)
@@ -19,8 +31,27 @@ install(TARGETS costep-run)
 if(TARGET costep_cuda)
   install(TARGETS costep_cuda DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 endif()
-install(DIRECTORY src/costep TYPE INCLUDE FILES_MATCHING PATTERN *.h PATTERN *.inc)
 install(EXPORT costepTargets NAMESPACE costep:: DESTINATION "${package_dir}")
+
+# The public headers lie directly in src/costep. A private one is installed only
+# if they cannot compile without it.
+file(GLOB pending CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/costep/*.h)
+set(headers)
+while(pending)
+  list(POP_FRONT pending header)
+  if(NOT header IN_LIST headers)
+    list(APPEND headers "${header}")
+    cmake_path(GET header PARENT_PATH folder)
+    install(FILES "src/${header}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/${folder}")
+    file(STRINGS "src/${header}" includes REGEX "^#include \"costep/")
+    string(REGEX MATCHALL "costep/[^\"]+" includes "${includes}")
+    list(APPEND pending ${includes})
+  endif()
+endwhile()
+if(NOT COSTEP_DEVELOP)
+  list(TRANSFORM headers PREPEND src/)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+endif()
 
 configure_package_config_file(cmake/costepConfig.cmake.in costepConfig.cmake
                               INSTALL_DESTINATION "${package_dir}")

@@ -9,10 +9,11 @@ find_library(Sodium_LIBRARY sodium)
 
 set(rpc "${PROJECT_SOURCE_DIR}/src/costep/rpc")
 if(COSTEP_RPC AND ZeroMQ_INCLUDE_DIR AND ZeroMQ_LIBRARY AND Sodium_INCLUDE_DIR AND Sodium_LIBRARY)
+  set(COSTEP_RPC_LIBRARIES "${ZeroMQ_LIBRARY}" "${Sodium_LIBRARY}")
   function(use_zeromq target)
     if(TARGET ${target})
       target_include_directories(${target} SYSTEM PRIVATE "${ZeroMQ_INCLUDE_DIR}" "${Sodium_INCLUDE_DIR}")
-      target_link_libraries(${target} PRIVATE "${ZeroMQ_LIBRARY}" "${Sodium_LIBRARY}")
+      target_link_libraries(${target} PRIVATE ${COSTEP_RPC_LIBRARIES})
       set_source_files_properties("${rpc}/transport/availability.cpp"
         "${PROJECT_SOURCE_DIR}/tests/rpc/security_test.cpp" TARGET_DIRECTORY ${target}
         PROPERTIES COMPILE_DEFINITIONS COSTEP_HAS_ZEROMQ)
@@ -24,14 +25,4 @@ else()
   message(STATUS "RPC needs ZeroMQ: sudo apt install libzmq3-dev libsodium-dev")
   file(GLOB sources "${rpc}/zeromq/*.cpp")
   set_source_files_properties(${sources} PROPERTIES HEADER_FILE_ONLY ON)
-endif()
-
-# The decoder's fuzzer, which needs Clang and nothing of LibTorch.
-find_program(COSTEP_FUZZ_COMPILER NAMES clang++ clang++-14 NO_CMAKE_PATH)
-if(COSTEP_DEVELOP AND COSTEP_FUZZ_COMPILER)
-  file(GLOB sources "${rpc}/wire/*.cpp" "${PROJECT_SOURCE_DIR}/tests/rpc/fuzz/*.cpp")
-  add_custom_target(fuzz_decoder
-    COMMAND "${COSTEP_FUZZ_COMPILER}" -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined
-      -fno-sanitize-recover=all "-I${PROJECT_SOURCE_DIR}/src" ${sources}
-      -o "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/fuzz_decoder")
 endif()

@@ -3,7 +3,10 @@
 
 # PyPI's PyTorch bundles the pybind11 that it was built with; conda's does not.
 if(NOT EXISTS "${LibTorch_INCLUDE_DIR}/pybind11/pybind11.h")
-  find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h REQUIRED)
+  find_path(PYBIND11_INCLUDE_DIR pybind11/pybind11.h)
+  if(NOT PYBIND11_INCLUDE_DIR)
+    message(FATAL_ERROR "This PyTorch has no pybind11: conda install -c conda-forge pybind11")
+  endif()
 endif()
 
 if(COSTEP_DEVELOP)

@@ -13,14 +13,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
-# The folders of src/costep that each may include, besides itself.
+# The folders of src/costep that each may include, besides itself and error.h.
 LAYERS = {
     "kernels": set(),
-    "optim": {"kernels"},
-    "comm": {"kernels"},
-    "parallel": {"kernels", "optim", "comm", "checkpoint"},
-    "rpc": {"kernels", "optim", "comm", "checkpoint"},
-    "checkpoint": {"kernels", "optim", "comm"},
+    "optim": {"kernels/"},
+    "comm": {"kernels/"},
+    "parallel": {"kernels/", "optim/", "comm/", "checkpoint/"},
+    "rpc": {"kernels/", "optim/", "comm/", "checkpoint/"},
+    "checkpoint": {"kernels/", "optim/", "comm/"},
 }
 
 
@@ -33,9 +33,25 @@ def layering_holds(files: list[Path]) -> bool:
     for file in files:
         match = re.search(r"src/costep/(\w+)/", file.as_posix())
         if match:
-            used = re.findall(r'#include "costep/(\w+)/', file.read_text())
-            for layer in sorted(set(used) - LAYERS[match[1]] - {match[1]}):
-                print(f"{file}: {match[1]}/ may not include {layer}/")
+            used = re.findall(
+                r'#include [<"]costep/(\w+/|\w+\.h)', file.read_text()
+            )
+            allowed = LAYERS[match[1]] | {f"{match[1]}/", "error.h"}
+            for name in sorted(set(used) - allowed):
+                print(f"{file}: {match[1]}/ may not include costep/{name}")
+                holds = False
+    return holds
+
+
+def only_public_headers(files: list[Path]) -> bool:
+    """Examples and docs include what a user may: no header of a subfolder."""
+    private = re.compile(r'#include [<"](costep/\w+/[^>"]+)')
+    holds = True
+    for file in files:
+        folder = file.relative_to(ROOT).parts[0]
+        if folder == "examples" or file.suffix == ".md":
+            for header in private.findall(file.read_text()):
+                print(f"{file}: {header} is private")
                 holds = False
     return holds
 
@@ -114,6 +130,7 @@ def main() -> bool:
             results.append(passes("ruff", "check", "--fix-only", *python))
             results.append(passes("ruff", "format", *python))
         return all(results)
+    results.append(only_public_headers(files))
     if python:
         results.append(passes("ruff", "format", "--check", *python))
         results.append(passes("ruff", "check", *python))

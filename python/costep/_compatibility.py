@@ -10,7 +10,8 @@ def require_torch(built_for: str, found: str) -> None:
     if found.split(".")[:2] != built_for.split(".")[:2]:
         raise ImportError(
             f"costep was built for PyTorch {built_for}, but PyTorch {found} "
-            "is installed. Rebuild it from costep's source directory:\n"
+            f"is installed. Install PyTorch {built_for}, or rebuild costep "
+            "from its source directory:\n"
             "  pip install --force-reinstall --no-deps --no-build-isolation ."
         )
 

@@ -2,4 +2,4 @@
 
 // Saving and loading, on any number of ranks.
 
-#include "costep/checkpoint/checkpoint.h"  // IWYU pragma: export
+#include "costep/checkpoint/checkpoint.h"

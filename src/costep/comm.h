@@ -2,6 +2,6 @@
 
 // Group, spawn and the differentiable collectives.
 
-#include "costep/comm/functional.h"  // IWYU pragma: export
-#include "costep/comm/group.h"  // IWYU pragma: export
-#include "costep/comm/spawn.h"  // IWYU pragma: export
+#include "costep/comm/functional.h"
+#include "costep/comm/group.h"
+#include "costep/comm/spawn.h"

@@ -1,10 +1,10 @@
 #pragma once
 
 // All of costep, except custom_rule.h, nccl.h and torch_adapter.h.
-// 
+//
 // The headers in this folder are the public ones. Those in its subfolders may
 // move in any release, so a program includes none of them.
 
-#include "costep/averaging.h"  // IWYU pragma: export
-#include "costep/checkpoint.h"  // IWYU pragma: export
-#include "costep/rpc.h"  // IWYU pragma: export
+#include "costep/averaging.h"
+#include "costep/checkpoint.h"
+#include "costep/rpc.h"

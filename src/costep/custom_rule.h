@@ -4,6 +4,6 @@
 // rule's kernels for every instruction set and storage format, which takes
 // seconds, so include it in one source file. See docs/optimizers.md.
 
-#include "costep/kernels/rule.h"  // IWYU pragma: export
-#include "costep/optim.h"  // IWYU pragma: export
-#include "costep/optim/custom_rule.h"  // IWYU pragma: export
+#include "costep/kernels/rule.h"
+#include "costep/optim.h"
+#include "costep/optim/custom_rule.h"
