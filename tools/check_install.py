@@ -1,4 +1,4 @@
-"""Installs costep as a user would, and trains on two ranks outside the checkout.
+"""Installs costep as a user would, and trains outside the checkout.
 
 The programs are those of the README and the getting-started page. Builds lie
 two folders below their sources, as the development build does, so that ccache
@@ -6,19 +6,19 @@ serves them all.
 """
 
 import argparse
-import importlib.util
 import os
-import re
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from tests.docs import pages
+from tests.docs.pages import ROOT
+
 PAGES = [ROOT / "README.md", ROOT / "docs/getting-started.md"]
 BUILD = ["--no-build-isolation", "--no-index", "-Cbuild-dir=build/wheel"]
 
@@ -43,8 +43,7 @@ def require(condition: object, complaint: str) -> None:
 
 
 def blocks(language: str) -> list[str]:
-    text = "".join(page.read_text() for page in PAGES)
-    found = re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
+    found = [code for page in PAGES for code in pages.blocks(page, language)]
     require(found, f"the docs have no {language} block")
     return found
 
@@ -118,7 +117,8 @@ def wheel(scratch: Path) -> None:
     require(len(names) == len(set(names)), "the wheel has a file twice")
     python = check_python(file, scratch)
     prefix = run(python, "-m", "costep", "--cmake-prefix", cwd=scratch).strip()
-    torch = importlib.util.find_spec("torch").submodule_search_locations[0]
+    # The borrowed PyTorch is not where the wheel would look for it.
+    torch = distribution("torch").locate_file("torch")
     launcher = python.with_name("costep-run")
     check_cpp(f"{prefix};{torch}", launcher, blocks("cpp")[:1], scratch)
 

@@ -43,19 +43,6 @@ def layering_holds(files: list[Path]) -> bool:
     return holds
 
 
-def only_public_headers(files: list[Path]) -> bool:
-    """Examples and docs include what a user may: no header of a subfolder."""
-    private = re.compile(r'#include [<"](costep/\w+/[^>"]+)')
-    holds = True
-    for file in files:
-        folder = file.relative_to(ROOT).parts[0]
-        if folder == "examples" or file.suffix == ".md":
-            for header in private.findall(file.read_text()):
-                print(f"{file}: {header} is private")
-                holds = False
-    return holds
-
-
 def closure(source: Path) -> set[Path]:
     """A source file and the project's files that it includes."""
     found, pending = set(), [source]
@@ -130,7 +117,6 @@ def main() -> bool:
             results.append(passes("ruff", "check", "--fix-only", *python))
             results.append(passes("ruff", "format", *python))
         return all(results)
-    results.append(only_public_headers(files))
     if python:
         results.append(passes("ruff", "format", "--check", *python))
         results.append(passes("ruff", "check", *python))

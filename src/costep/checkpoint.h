@@ -3,3 +3,4 @@
 // Saving and loading, on any number of ranks.
 
 #include "costep/checkpoint/checkpoint.h"
+#include "costep/comm.h"

@@ -5,3 +5,5 @@
 #include "costep/comm/functional.h"
 #include "costep/comm/group.h"
 #include "costep/comm/spawn.h"
+#include "costep/error.h"
+#include "costep/version.h"

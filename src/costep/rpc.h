@@ -3,6 +3,7 @@
 // Remote calls, references and modules, distributed autograd and
 // DistributedOptimizer.
 
+#include "costep/checkpoint.h"
 #include "costep/comm.h"
 #include "costep/optim.h"
 #include "costep/rpc/distributed_optimizer.h"

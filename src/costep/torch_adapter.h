@@ -4,12 +4,12 @@
 
 #include <memory>
 
-#include "costep/optim/optimizer.h"
+#include "costep/optim.h"
 
 namespace costep {
 
 /// Shows an Optimizer to LibTorch's learning-rate schedulers, which see the
-/// groups that it has now. It must outlive the adapter.
+/// groups that it has now. It must outlive the adapter, and not be moved.
 ///
 ///     TorchAdapter adapter(optimizer);
 ///     torch::optim::StepLR scheduler(adapter, 30, 0.1);
@@ -30,7 +30,16 @@ class TorchAdapter final : public torch::optim::Optimizer {
     return optimizer_->step(closure ? closure : [] { return at::Tensor(); });
   }
 
+  void save(torch::serialize::OutputArchive&) const override { no_state(); }
+  void load(torch::serialize::InputArchive&) override { no_state(); }
+
  private:
+  [[noreturn]] static void no_state() {
+    detail::refuse(
+        "a TorchAdapter has no state; save and load the optimizer itself, "
+        "with costep::checkpoint");
+  }
+
   /// The options of a group, as far as a scheduler needs them.
   class Rate final : public torch::optim::OptimizerOptions {
    public:

@@ -1,4 +1,5 @@
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/serialize/output-archive.h>
 
 #include "costep/optim/lr_scheduler.h"
 #include "costep/torch_adapter.h"
@@ -53,6 +54,9 @@ TEST(TorchAdapter, ServesLibTorchSchedulers) {
   }
   EXPECT_EQ(optimizer.lr(0), 0.5);
   EXPECT_EQ(optimizer.lr(1), 2);
+
+  torch::serialize::OutputArchive archive;
+  EXPECT_THAT([&] { adapter.save(archive); }, refuses("costep::checkpoint"));
 }
 
 }  // namespace
