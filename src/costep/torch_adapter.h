@@ -19,9 +19,9 @@ class TorchAdapter final : public torch::optim::Optimizer {
       : Optimizer(std::vector<torch::optim::OptimizerParamGroup>{},
                   std::make_unique<Rate>(optimizer, 0)),
         optimizer_(&optimizer) {
-    for (ParamGroup& group : optimizer.param_groups()) {
+    for (const ParamGroup& group : optimizer.param_groups()) {
       param_groups_.emplace_back(
-          std::move(group.params),
+          group.params,
           std::make_unique<Rate>(optimizer, param_groups_.size()));
     }
   }
