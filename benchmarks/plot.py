@@ -1,4 +1,4 @@
-"""Draws points with ranges, over a logarithmic axis, as a small SVG."""
+"""Draws the plots of the docs as small SVGs, over a logarithmic axis."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,25 @@ class Point(NamedTuple):
     y: float
     low: float
     high: float
+
+
+class Ratio(NamedTuple):
+    value: float
+    target: float  # 0 if there is none
+
+
+def _svg(height: int, parts: Sequence[str]) -> str:
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
+        f'height="{height}" font-family="sans-serif" font-size="13" '
+        'text-anchor="middle">'
+    )
+    paper = '<rect width="100%" height="100%" fill="white"/>'
+    return "\n".join([start, paper, *parts, "</svg>", ""])
+
+
+def _dot(colour: str, x: float, y: float) -> str:
+    return f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{colour}"/>'
 
 
 def _text(x: float, y: float, words: object, more: str = "") -> str:
@@ -41,10 +60,6 @@ def scatter(
         return BOTTOM - (BOTTOM - TOP) * (y - low) / (high - low)
 
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
-        f'height="{HEIGHT}" font-family="sans-serif" font-size="13" '
-        'text-anchor="middle">',
-        '<rect width="100%" height="100%" fill="white"/>',
         _text((LEFT + RIGHT) / 2, HEIGHT - 10, x_label),
         _text(-(TOP + BOTTOM) / 2, 20, y_label, 'transform="rotate(-90)"'),
     ]
@@ -61,10 +76,52 @@ def scatter(
         parts.append(_line(colour, *centres))
         for point, (x, y) in zip(line, centres, strict=True):
             parts.append(_line(colour, (x, up(point.low)), (x, up(point.high))))
-            parts.append(
-                f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{colour}"/>'
-            )
+            parts.append(_dot(colour, x, y))
         style = f'fill="{colour}" text-anchor="end"'
         y = BOTTOM - 18 * (len(series) - row) + 8
         parts.append(_text(RIGHT - 8, y, name, style))
-    return "\n".join([*parts, "</svg>", ""])
+    return _svg(HEIGHT, parts)
+
+
+def ratios(sections: Mapping[str, Mapping[str, Sequence[Ratio]]]) -> str:
+    """A line for each row: a dot for each speed-up, joined to its target."""
+    black, met, missed = COLOURS[:3]
+    left, top, pitch = 290, 50, 15
+    bottom = top + pitch * sum(len(rows) + 1.5 for rows in sections.values())
+
+    def across(ratio: float) -> float:
+        return left + (RIGHT - left) * math.log(ratio / 0.2) / math.log(2000)
+
+    parts = [
+        _text(110, 18, "● meets its target", f'fill="{met}"'),
+        _text(
+            330,
+            18,
+            "● short of it, or slower than the peer",
+            f'fill="{missed}"',
+        ),
+        _text(540, 18, "| the target"),
+    ]
+    for ratio in (0.3, 1, 3, 10, 30, 100):
+        x = across(ratio)
+        parts.append(
+            _line("#888" if ratio == 1 else "#ddd", (x, top), (x, bottom))
+        )
+        parts += [_text(x, y, f"{ratio}x") for y in (top - 6, bottom + 16)]
+    y: float = top
+    for heading, rows in sections.items():
+        y += 1.5 * pitch
+        parts.append(
+            _text(8, y, heading, 'text-anchor="start" font-weight="bold"')
+        )
+        for name, row in rows.items():
+            y += pitch
+            parts.append(_text(20, y, name, 'text-anchor="start"'))
+            for value, target in row:
+                colour = met if value >= (target or 1) else missed
+                x, goal = across(value), across(target or 1)
+                parts.append(_line(colour, (goal, y - 4), (x, y - 4)))
+                if target:
+                    parts.append(_line(black, (goal, y - 9), (goal, y + 1)))
+                parts.append(_dot(colour, x, y - 4))
+    return _svg(int(bottom) + 26, parts)
