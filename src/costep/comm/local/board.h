@@ -12,9 +12,10 @@ namespace costep::detail {
 /// One rank's view of the segment: the rounds, and who is alive.
 ///
 /// Ranks advance in *rounds*. A rank fills its desk, posts the round's number,
-/// and waits until all have; it may then read every desk until it posts again.
-/// Even and odd rounds use different desks. A rank can refill a desk only after
-/// the next round, which proves that everyone has finished reading it.
+/// and waits until all have; it may then read every desk, and write its own
+/// slot of each, until it posts again. Even and odd rounds use different desks.
+/// A rank can reuse a desk only after the next round, which proves that
+/// everyone has finished with it.
 class Board {
  public:
   /// One rank of the host.

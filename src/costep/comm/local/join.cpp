@@ -10,8 +10,8 @@ namespace {
 /// same addresses. The taker deletes it; if none comes, only this is lost.
 struct Ticket {
   std::weak_ptr<Segment> segment;
-  std::atomic<bool>
-      issued;  // orders the two threads, as sanitizers cannot see the store do
+  /// Orders the two threads, as sanitizers cannot see the store do.
+  std::atomic<bool> issued;
 };
 
 std::string issue_ticket(const std::shared_ptr<Segment>& segment) {

@@ -21,17 +21,16 @@ inline constexpr std::int64_t kApart = 2 * kCacheLine;
 struct Hall {
   enum Health : std::uint32_t { kWell, kFailing, kFailed };
 
-  alignas(
-      kApart) std::atomic<Health> health;  ///< kFailed once `reason` is whole
-  Bell bell;                               ///< for rounds
+  /// kFailed once `reason` is whole.
+  alignas(kApart) std::atomic<Health> health;
+  Bell bell;  ///< for rounds
   std::array<char, 1024> reason;
 };
 
 struct Seat {
   alignas(kApart) std::atomic<bool> left;
-  alignas(kApart) std::atomic<bool> touching;  ///< its peers' own tensors
-  alignas(
-      kApart) std::atomic<std::uint32_t> mail;  ///< counts changes to its rings
+  alignas(kApart) std::atomic<bool> touching;       ///< its peers' own tensors
+  alignas(kApart) std::atomic<std::uint32_t> mail;  ///< counts ring changes
   Bell mail_bell;
 };
 

@@ -1,5 +1,7 @@
 #include "costep/comm/local/local_backend.h"
 
+#include "costep/comm/local/copy.h"
+
 namespace costep::detail {
 namespace {
 
@@ -97,10 +99,12 @@ std::int64_t LocalBackend::window_of(Pieces sends) const {
 
 void LocalBackend::stage(Pieces sends, std::int64_t offset) const {
   const std::int64_t window = window_of(sends);
+  const std::int64_t whole = total_bytes(sends);
   for (int to = 0; to < std::ssize(sends); ++to) {
     if (to != rank_ || (sends.size() == 1 && size_ > 1)) {
       const Piece part = sends[to].window(offset, window);
-      copy_into({board_->next_staging() + to * window, part.bytes}, part.data);
+      copy_part({board_->next_staging() + to * window, part.bytes}, part.data,
+                whole);
     }
   }
 }
@@ -156,14 +160,15 @@ void LocalBackend::pull(Call& call, const Offer& offer, Route route,
 
 /// Copies each rank's piece for this rank into `offer.receives`.
 void LocalBackend::move(Call& call, const Offer& offer) {
+  const std::int64_t whole = total_bytes(offer.receives);
   pull(call, offer, open(call, offer),
        [&](std::int64_t offset, std::int64_t bytes) {
          // Each rank starts with itself, so that they do not all read the same
          // peer.
          for (int step = 0; step < size_; ++step) {
            const int peer = (rank_ + step) % size_;
-           copy_into(offer.receives[peer].window(offset, bytes),
-                     pointer(sources_[peer]));
+           copy_part(offer.receives[peer].window(offset, bytes),
+                     pointer(sources_[peer]), whole);
          }
        });
 }
@@ -226,26 +231,34 @@ void LocalBackend::all_reduce(Call& call, const Piece& data) {
   }
 }
 
-/// For each window, a reduce-scatter round and an all-gather round.
+/// For each window, a round that hands out the shares and one that returns
+/// them. A result overwrites the staged values that it came from: a cache line
+/// then always has one owner, who reads it and writes it.
 void LocalBackend::all_reduce_staged(Call& call, const Piece& data) {
-  const std::int64_t window = board_->layout().slot * size_;
-  PieceList shares = no_pieces(size_);
-  for (std::int64_t offset = 0; offset < data.bytes; offset += window) {
-    for (int peer = 0; peer < size_; ++peer) {
-      shares[peer] = share_of(data.window(offset, window), peer, size_);
-    }
-    stage(shares, 0);
-    board_->round(call);
-    find_staged(shares, 0);
-    reduce(call,
-           std::array{address(shares[rank_].data),
-                      address(board_->next_staging())},
-           shares[rank_].bytes);
-    board_->round(call);
+  const std::int64_t slot = board_->layout().slot;
+  const std::int64_t window = slot * size_;
+  const auto share = [&](std::int64_t offset, int rank) {
+    return share_of(data.window(offset, window), rank, size_);
+  };
+  const auto turn_slots = [&](bool drain, std::int64_t next) {
     for (int step = 1; step < size_; ++step) {
       const int peer = (rank_ + step) % size_;
-      copy_into(shares[peer], board_->last_staging(peer));
+      drain_and_refill(board_->next_staging() + peer * slot,
+                       drain ? share(next - window, peer) : Piece{},
+                       share(next, peer));
     }
+  };
+  turn_slots(/*drain=*/false, 0);
+  for (std::int64_t offset = 0; offset < data.bytes; offset += window) {
+    board_->round(call);
+    const Piece own = share(offset, rank_);
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = address(
+          peer == rank_ ? own.data : board_->last_staging(peer) + rank_ * slot);
+    }
+    reduce(call, sources_, own.bytes);
+    board_->round(call);
+    turn_slots(/*drain=*/true, offset + window);
   }
 }
 

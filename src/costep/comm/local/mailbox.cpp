@@ -1,6 +1,6 @@
 #include "costep/comm/local/mailbox.h"
 
-#include <cstring>
+#include "costep/comm/local/copy.h"
 
 namespace costep::detail {
 namespace {
@@ -19,16 +19,16 @@ void for_runs(Ring& ring, std::int64_t capacity, std::int64_t position,
   }
 }
 
-/// Appends what fits of `from`. At most a quarter of the ring moves at a time,
-/// so that the two sides work at once.
+/// Appends what fits of `from`, a part of `whole` bytes. At most a quarter of
+/// the ring moves at a time, so that the two sides work at once.
 std::int64_t push(Ring& ring, std::int64_t capacity, const void* from,
-                  std::int64_t bytes) {
+                  std::int64_t bytes, std::int64_t whole = 0) {
   const std::int64_t written = ring.written.load(std::memory_order_relaxed);
   bytes = std::min({bytes, capacity / 4, capacity - (written - ring.read)});
   for_runs(ring, capacity, written, bytes,
            [&](std::byte* place, std::int64_t done, std::int64_t count) {
-             std::memcpy(place, static_cast<const std::byte*>(from) + done,
-                         count);
+             copy_part({place, count},
+                       static_cast<const std::byte*>(from) + done, whole);
            });
   ring.written.store(written + bytes, std::memory_order_release);
   return bytes;
@@ -36,12 +36,13 @@ std::int64_t push(Ring& ring, std::int64_t capacity, const void* from,
 
 /// Removes what there is, up to `bytes`.
 std::int64_t pop(Ring& ring, std::int64_t capacity, void* to,
-                 std::int64_t bytes) {
+                 std::int64_t bytes, std::int64_t whole = 0) {
   const std::int64_t read = ring.read.load(std::memory_order_relaxed);
   bytes = std::min({bytes, capacity / 4, ring.written - read});
   for_runs(ring, capacity, read, bytes,
            [&](const std::byte* place, std::int64_t done, std::int64_t count) {
-             std::memcpy(static_cast<std::byte*>(to) + done, place, count);
+             copy_part({static_cast<std::byte*>(to) + done, count}, place,
+                       whole);
            });
   ring.read.store(read + bytes, std::memory_order_release);
   return bytes;
@@ -181,7 +182,7 @@ void Mailbox::write(int peer, Ended& ended) {
     }
     if (send.done > 0) {
       const Piece rest = piece.window(send.done - kHeader, piece.bytes);
-      send.done += push(ring, capacity, rest.data, rest.bytes);
+      send.done += push(ring, capacity, rest.data, rest.bytes, piece.bytes);
     }
     if (send.done == before) {
       return;
@@ -217,8 +218,9 @@ void Mailbox::read(int peer, Ended& ended) {
       }
       std::byte* to = arrival.receive ? arrival.receive->transfer.piece.data
                                       : arrival.early.get();
-      arrival.read += pop(ring, capacity, to + arrival.read,
-                          arrival.header.bytes - arrival.read);
+      arrival.read +=
+          pop(ring, capacity, to + arrival.read,
+              arrival.header.bytes - arrival.read, arrival.header.bytes);
     }
     board_->notify(peer);
     if ((*arriving)->read == (*arriving)->header.bytes) {
