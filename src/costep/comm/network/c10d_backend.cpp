@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "costep/comm/network/duplex.h"
-#include "costep/comm/operands.h"
+#include "costep/comm/network/row.h"
 
 namespace costep::detail {
 namespace {
@@ -17,45 +17,6 @@ void fetch(const at::Tensor& tensor, const at::Tensor& reached) {
     tensor.copy_(reached);
   }
 }
-
-/// Pieces as one tensor of bytes: themselves if they are consecutive, or else
-/// room for a copy.
-class Flat {
- public:
-  explicit Flat(Pieces pieces) : pieces_(pieces) {
-    const std::optional<Piece> joined = join(pieces);
-    tensor = joined ? tensor_of(*joined) : scratch(total_bytes(pieces));
-    for (const Piece& piece : pieces) {
-      sizes.push_back(piece.bytes);
-    }
-  }
-
-  void pack() const {
-    for_places([](const Piece& piece, std::byte* place) {
-      copy_into({place, piece.bytes}, piece.data);
-    });
-  }
-
-  void unpack() const {
-    for_places([](const Piece& piece, const std::byte* place) {
-      copy_into(piece, place);
-    });
-  }
-
-  at::Tensor tensor;
-  std::vector<std::int64_t> sizes;
-
- private:
-  void for_places(const auto& visit) const {
-    auto* place = static_cast<std::byte*>(tensor.data_ptr());
-    for (const Piece& piece : pieces_) {
-      visit(piece, place);
-      place += piece.bytes;
-    }
-  }
-
-  Pieces pieces_;
-};
 
 /// The future of `work`, if its back end has futures.
 c10::intrusive_ptr<c10::ivalue::Future> future_of(c10d::Work& work) {
@@ -191,13 +152,13 @@ void C10dBackend::all_gather(Call& call, Pieces outputs, const Piece& input) {
   }
   if (input.bytes > 0 &&
       std::ranges::count(outputs, input.bytes, &Piece::bytes) == size_) {
-    Flat received(outputs);
-    at::Tensor to = reachable(received.tensor);
+    const Row received(outputs);
+    at::Tensor to = reachable(received.tensor());
     at::Tensor sent = reachable(tensor_of(input));
     run(call, c10d::AllgatherOptions{}, [&](const auto& options) {
       return std::invoke(kAllGatherSingle, *group_, to, sent, options);
     });
-    fetch(received.tensor, to);
+    fetch(received.tensor(), to);
     received.unpack();
     return;
   }
@@ -211,8 +172,7 @@ void C10dBackend::reduce_scatter(Call& call, const Piece& output,
                                  Pieces inputs) {
   const std::int64_t window =
       std::max<std::int64_t>(kCollectBytes / size_ / 64, 1) * 64;
-  const std::int64_t longest =
-      std::ranges::max(inputs, {}, &Piece::bytes).bytes;
+  const std::int64_t longest = longest_of(inputs);
   const at::Tensor collected = scratch(std::min(window, output.bytes) * size_);
   for (std::int64_t offset = 0; offset < longest; offset += window) {
     const Piece part = output.window(offset, window);
@@ -245,16 +205,18 @@ void C10dBackend::all_to_all(Call& call, Pieces outputs, Pieces inputs) {
     copy_into(outputs[rank_], inputs[rank_].data);
     return;
   }
-  Flat received(outputs);
-  Flat sent(inputs);
+  const Row received(outputs);
+  const Row sent(inputs);
   sent.pack();
-  at::Tensor to = reachable(received.tensor);
-  at::Tensor from = reachable(sent.tensor);
+  at::Tensor to = reachable(received.tensor());
+  at::Tensor from = reachable(sent.tensor());
+  std::vector<std::int64_t> to_splits = received.splits();
+  std::vector<std::int64_t> from_splits = sent.splits();
   run(call, c10d::AllToAllOptions{}, [&](const auto& options) {
-    return std::invoke(kAllToAllSingle, *group_, to, from, received.sizes,
-                       sent.sizes, options);
+    return std::invoke(kAllToAllSingle, *group_, to, from, to_splits,
+                       from_splits, options);
   });
-  fetch(received.tensor, to);
+  fetch(received.tensor(), to);
   received.unpack();
 }
 

@@ -8,66 +8,10 @@
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
 #include "costep/comm/network/c10d_backend.h"
-#include "costep/comm/operands.h"
+#include "costep/comm/network/row.h"
 
 namespace costep::detail {
 namespace {
-
-/// Pieces as one tensor in which they start at `stride` bytes from each other,
-/// or follow each other if there is no stride: themselves if they lie so, or
-/// else room for a copy.
-class Row {
- public:
-  Row(Pieces pieces, c10::Device device, std::int64_t stride = 0)
-      : pieces_(pieces), stride_(stride) {
-    const std::int64_t bytes =
-        stride > 0 ? stride * std::ssize(pieces) : total_bytes(pieces);
-    const std::optional<Piece> joined = join(pieces);
-    room_ = joined && bytes > 0 && joined->bytes == bytes
-                ? tensor_of(*joined)
-                : scratch(bytes, device);
-  }
-
-  at::Tensor tensor(at::ScalarType dtype = at::kByte) const {
-    return room_.numel() > 0 ? tensor_of(piece_of(room_), dtype) : room_;
-  }
-
-  Piece place(int rank) const {
-    return piece_of(room_).window(rank * stride_, stride_);
-  }
-
-  void pack() const {
-    for_places(
-        [](const Piece& piece, const Piece& at) { copy_into(at, piece); });
-  }
-
-  void unpack() const {
-    for_places(
-        [](const Piece& piece, const Piece& at) { copy_into(piece, at); });
-  }
-
- private:
-  void for_places(const auto& visit) const {
-    std::int64_t offset = 0;
-    for (const Piece& piece : pieces_) {
-      visit(piece, piece_of(room_).window(offset, piece.bytes));
-      offset += stride_ > 0 ? stride_ : piece.bytes;
-    }
-  }
-
-  Pieces pieces_;
-  std::int64_t stride_;
-  at::Tensor room_;
-};
-
-std::int64_t longest_of(Pieces pieces) {
-  return std::ranges::max(pieces, {}, &Piece::bytes).bytes;
-}
-
-std::vector<std::int64_t> splits_of(Pieces pieces) {
-  const Sizes sizes = sizes_of(pieces);
-  return {sizes.begin(), sizes.end()};
-}
 
 c10d::ReduceOp operation_of(const Call& call) {
   const ReduceOp::Kind kind = call.signature.reduce;
@@ -173,8 +117,8 @@ class DirectBackend final : public Backend {
     sent.pack();
     at::Tensor to = received.tensor();
     at::Tensor from = sent.tensor();
-    std::vector<std::int64_t> to_splits = splits_of(outputs);
-    std::vector<std::int64_t> from_splits = splits_of(inputs);
+    std::vector<std::int64_t> to_splits = received.splits();
+    std::vector<std::int64_t> from_splits = sent.splits();
     enqueue([&] {
       return std::invoke(kAllToAllSingle, *group_, to, from, to_splits,
                          from_splits, c10d::AllToAllOptions{});
