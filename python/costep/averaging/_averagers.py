@@ -10,7 +10,7 @@ from costep import _averaging, _groups
 from costep._errors import UsageError
 from costep.averaging._base import Extras, ModelAverager, Params, flatten
 from costep.optim._classic import SGD
-from costep.optim._functional import as_functional_optim
+from costep.optim._functional import require_twin
 
 _COMPRESSIONS = (None, "bfloat16", "int8")  # in the order of the C++ enum
 _DILOCO_SGD = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
@@ -167,11 +167,11 @@ class DiLoCoAverager(_PeriodicAverager):
                 f"compression must be one of {_COMPRESSIONS}, "
                 f"but is {compression!r}"
             )
-        options = {} if outer_class else dict(_DILOCO_SGD)
+        options: dict[str, Any] = {} if outer_class else dict(_DILOCO_SGD)
         options.update(outer_options or {})
         if options.get("max_grad_norm") is not None:
             raise UsageError("the outer optimizer cannot take max_grad_norm")
-        outer = as_functional_optim(outer_class or SGD, **options)
+        outer = require_twin(outer_class or SGD)([{"params": []}], **options)
         self._period = integer("period", period)
         self._native = _averaging.diloco(
             self.period,

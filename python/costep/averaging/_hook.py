@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from costep import _averaging, _comm, _groups
 from costep.averaging._averagers import integer
-from costep.optim._post_local import registry
+from costep.optim._post_local_registry import registry
 
 
 class PostLocalSGDState:

@@ -2,11 +2,8 @@
 
 import inspect
 import sys
-import threading
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,59 +12,13 @@ from torch.optim.optimizer import StateDict
 from costep import _averaging
 from costep._errors import UsageError
 from costep.optim._optimizer import Optimizer, params_of
-
-# State that follows from the number of steps, and so has no useful mean.
-_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-_MASTER = "master_weight"
-
-
-class _Registry:
-    """The live optimizers, among which a gradient hook finds its own."""
-
-    def __init__(self) -> None:
-        self.count = 0  # of all that were ever added
-        self._lock = threading.Lock()
-        self._by_number: weakref.WeakValueDictionary[int, PostLocalSGDOptimizer]
-        self._by_number = weakref.WeakValueDictionary()
-
-    def add(self, optimizer: "PostLocalSGDOptimizer") -> None:
-        with self._lock:
-            self._by_number[self.count + 1] = optimizer
-            self.count += 1
-
-    def averagers_of(
-        self, params: Iterable[torch.Tensor]
-    ) -> tuple[dict[int, Any], set[int]]:
-        """The averager of each parameter's newest optimizer, by its number.
-
-        The set has the ids of the parameters that no optimizer has.
-        """
-        with self._lock:
-            candidates = list(self._by_number.items())
-        wanted = set(map(id, params))
-        averagers = {}
-        for number, optimizer in reversed(candidates):
-            if own := wanted.intersection(map(id, params_of(optimizer))):
-                averagers[number] = optimizer.averager
-                wanted -= own
-        return averagers, wanted
-
-
-registry = _Registry()
-
-
-def _shared_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The buffers, less those that DDP was told each rank keeps for itself."""
-    ignored = {
-        f"{prefix}.{name}".removeprefix(".")
-        for prefix, part in module.named_modules()
-        for name in vars(part).get("_ddp_params_and_buffers_to_ignore", ())
-    }
-    return {
-        name: buffer
-        for name, buffer in module.named_buffers()
-        if name not in ignored
-    }
+from costep.optim._post_local_registry import registry
+from costep.optim._post_local_tensors import (
+    buffers_by_name,
+    exact_groups,
+    moments_by_name,
+)
+from costep.optim._scaling import handed_on, scaling_of
 
 
 def _of_inner(name: str) -> Any:
@@ -164,7 +115,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
             self.averager.average_parameters(self.param_groups)
             return loss
         extras = {"extras": self._extras()} if self._has_extras else {}
-        with self._exact_groups() as groups:
+        with exact_groups(self.optim) as groups:
             self.averager.average_parameters(groups, **extras)
         return loss
 
@@ -175,7 +126,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         own = type(self.averager)
         method = getattr(own, "synchronize", ModelAverager.synchronize)
         extras = self._extras() if self._has_extras else None
-        with self._exact_groups() as groups:
+        with exact_groups(self.optim) as groups:
             method(self.averager, groups, extras)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -231,31 +182,6 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         has_state = hasattr(self.averager, "state_dict")
         return self.averager if has_state else _StepCounter(self.averager)
 
-    @contextmanager
-    def _exact_groups(self) -> Iterator[list[dict[str, Any]]]:
-        """The groups, with master weights in place of rounded parameters."""
-        stand_ins = []
-
-        def exact(param: torch.Tensor) -> torch.Tensor:
-            master = self.state.get(param, {}).get(_MASTER)
-            stand_ins.append(_averaging.StandIn(param, master))
-            tensor = stand_ins[-1].tensor
-            if tensor is not param:
-                # PyTorch's averagers skip what has no gradient.
-                tensor.grad_dtype = None
-                tensor.grad = param.grad
-            return tensor
-
-        ours = isinstance(self.optim, Optimizer)
-        yield [
-            group | {"params": list(map(exact, group["params"]))}
-            if ours and group.get("master_weights")
-            else group
-            for group in self.param_groups
-        ]
-        for stand_in in stand_ins:
-            stand_in.write_back()
-
     def _require_local_update(self) -> None:
         if isinstance(self.optim, Optimizer):
             if self.optim._mirror.placement():
@@ -269,41 +195,29 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
 
     def _step_inner(self, closure: Callable[[], Any] | None) -> Any:
         arguments = () if closure is None else (closure,)
-        # GradScaler sets these two for the length of its call.
-        found_inf = getattr(self, "found_inf", None)
-        scale = getattr(self, "grad_scale", None)
-        if found_inf is None:
+        scaling = scaling_of(self)
+        if not scaling:
             return self.optim.step(*arguments)
-        if getattr(self.optim, "_step_supports_amp_scaling", False):
-            vars(self.optim).update(found_inf=found_inf, grad_scale=scale)
-            try:
+        scales = getattr(self.optim, "_step_supports_amp_scaling", False)
+        with handed_on(scaling if scales else {}, self, self.optim):
+            if scales or self._unscale(**scaling):
                 return self.optim.step(*arguments)
-            finally:
-                del vars(self.optim)["found_inf"]
-                del vars(self.optim)["grad_scale"]
+        return None
+
+    def _unscale(self, found_inf: Any = None, grad_scale: Any = None) -> bool:
+        """Does GradScaler's part for `optim`, and says whether to step."""
         if found_inf:
-            return None
+            return False
         grads = [p.grad for p in params_of(self) if p.grad is not None]
-        if scale is not None and grads:
+        if grad_scale is not None and grads:
             with torch.no_grad():
-                torch._foreach_mul_(grads, 1 / float(scale))
-        return self.optim.step(*arguments)
+                torch._foreach_mul_(grads, 1 / float(grad_scale))
+        return True
 
     def _extras(self) -> dict[str, torch.Tensor]:
-        buffers = self._buffers
-        named: Iterable[tuple[object, torch.Tensor]]
-        if isinstance(buffers, torch.nn.Module):
-            named = _shared_buffers(buffers).items()
-        else:
-            named = enumerate(buffers or ())
-        extras = {f"buffer {name}": buffer for name, buffer in named}
-        params = params_of(self) if self._average_state else []
-        ours = isinstance(self.optim, Optimizer)
-        skipped = _COUNTERS | {_MASTER} if ours else _COUNTERS
-        for index, param in enumerate(params):
-            for name, value in self.state.get(param, {}).items():
-                if isinstance(value, torch.Tensor) and name not in skipped:
-                    extras[f"{name} of parameter {index}"] = value
+        extras = {} if self._buffers is None else buffers_by_name(self._buffers)
+        if self._average_state:
+            extras |= moments_by_name(self.optim)
         return extras
 
 
