@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
 
-from costep._errors import UsageError
+from costep._errors import UsageError, add_note
 from costep._spawn_processes import spawn_processes
 from costep._spawn_threads import spawn_threads
 
@@ -22,11 +22,12 @@ def spawn(
 
     The default process group is ready, on the back end "costep", and `timeout`
     is its longest wait. When a rank fails the others are stopped, and its error
-    is raised here.
+    is raised here. Give `fn` more arguments with `functools.partial`.
 
-    Ranks are new processes, so `fn` and its results must pickle. With `threads`
-    they are threads, each with its own process groups and generator: they start
-    at once and take any callable, but share the GIL.
+    Ranks are new processes, so `fn` must be in a file, and it and its results
+    must pickle. With `threads` they are threads, each with its own process
+    groups and generator: they start at once and take any callable, as in a
+    notebook, but share the GIL and whatever `fn` does not create itself.
 
     >>> import costep, torch, torch.distributed as dist
     >>> def total(rank):
@@ -43,4 +44,9 @@ def spawn(
     if not isinstance(timeout, timedelta):
         raise TypeError(f"timeout must be a timedelta, but is {timeout!r}")
     start = spawn_threads if threads else spawn_processes
-    return start(fn, world_size, timeout)
+    try:
+        return start(fn, world_size, timeout)
+    except ValueError as error:
+        if "default process group twice" in str(error):
+            add_note(error, "costep.spawn has made it; remove that call.")
+        raise

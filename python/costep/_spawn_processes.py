@@ -1,10 +1,12 @@
 """Ranks as new processes."""
 
 import ctypes
+import io
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -25,6 +27,32 @@ T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 2.0
+
+
+class _ImportablePickler(pickle.Pickler):
+    """Refuses what a new process could not import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if getattr(value, "__module__", None) == "__main__":
+            main = sys.modules["__main__"]
+            in_file = os.path.isfile(getattr(main, "__file__", ""))
+            if not (in_file or getattr(main, "__spec__", None)):
+                raise pickle.PicklingError(
+                    f"{value!r} is defined interactively, in no file"
+                )
+        return NotImplemented
+
+
+def _pickled(fn: Callable[[int], object]) -> bytes:
+    stream = io.BytesIO()
+    try:
+        _ImportablePickler(stream).dump(fn)
+    except Exception as error:
+        raise UsageError(
+            f"{fn!r} cannot be sent to a new process: {error}. Define it at "
+            "the top level of a module, or pass threads=True."
+        ) from error
+    return stream.getvalue()
 
 
 def _portable(error: BaseException, rank: int) -> BaseException:
@@ -118,13 +146,7 @@ def _stop(process: BaseProcess) -> None:
 def spawn_processes(
     fn: Callable[[int], T], size: int, timeout: timedelta
 ) -> list[T]:
-    try:
-        pickled_fn = pickle.dumps(fn)
-    except Exception as error:
-        raise UsageError(
-            f"{fn!r} cannot be sent to a new process. Define it at the top "
-            "level of a module, or pass threads=True."
-        ) from error
+    pickled_fn = _pickled(fn)
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         # A file without a name, which cannot be left behind.

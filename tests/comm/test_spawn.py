@@ -1,9 +1,11 @@
 """costep.spawn, with threads and with processes."""
 
+import functools
 import os
 import signal
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -189,3 +191,17 @@ def test_a_rank_that_has_returned_is_noticed(call):
         return y
 
     assert costep.spawn(work, 2, threads=True) == [2, 2]
+
+
+def test_processes_refuse_a_function_from_a_notebook(monkeypatch):
+    notebook = types.ModuleType("__main__")
+    exec("def train(rank, rate): pass", vars(notebook))
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    with pytest.raises(costep.UsageError, match=r"interactively.*threads=True"):
+        costep.spawn(functools.partial(notebook.train, rate=1), 2)
+
+
+def test_a_second_init_process_group_is_explained():
+    with pytest.raises(ValueError, match="twice") as raised:
+        costep.spawn(lambda _: dist.init_process_group("costep"), 1, True)
+    assert "remove that call" in raised.value.__notes__[-1]
