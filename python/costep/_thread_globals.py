@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -72,15 +73,24 @@ def become(rank: ThreadRank, generator: torch.Generator) -> None:
 
 def _proxy(original: object, name: str) -> object:
     """Forwards to the thread rank's attribute `name`, or else to `original`."""
+    setattr(_Local, name, original)  # what a thread without its own sees
 
     class Proxy:
-        def __getattribute__(self, attribute: str) -> Any:
-            return getattr(getattr(_local, name, original), attribute)
+        _thread = _local
+
+        def __getattr__(self, attribute: str) -> Any:
+            return getattr(getattr(_local, name), attribute)
 
         def __setattr__(self, attribute: str, value: object) -> None:
-            setattr(getattr(_local, name, original), attribute, value)
+            setattr(getattr(_local, name), attribute, value)
 
-    return Proxy()
+    # These run no Python code, since each collective reads several.
+    known = [each for each in dir(original) if not each.startswith("__")]
+    forwards = {
+        attribute: property(attrgetter(f"_thread.{name}.{attribute}"))
+        for attribute in (*known, "__class__", "__reduce_ex__")
+    }
+    return type("Proxy", (Proxy,), forwards)()
 
 
 def _replace(module: object, name: str, make: Callable[[Any], object]) -> None:
