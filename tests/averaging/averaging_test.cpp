@@ -146,7 +146,7 @@ INSTANTIATE_TEST_SUITE_P(, OnEachBackend, ::testing::ValuesIn(all_kinds()),
 class OnSquares final : public ModelAverager {
  public:
   explicit OnSquares(const Group& group) : ModelAverager(group) {}
-  bool is_due() const override { return step() == 1 || step() == 4; }
+  bool is_due() const override { return steps() == 1 || steps() == 4; }
 };
 
 TEST(PostLocalSGDOptimizer, TakesALibTorchOptimizerAndTheUsersSchedule) {
@@ -156,7 +156,7 @@ TEST(PostLocalSGDOptimizer, TakesALibTorchOptimizerAndTheUsersSchedule) {
     expect_averagings(optimizer, {1, 4});
     EXPECT_THAT([&] { optimizer.step({.loss_scale = 2}); },
                 ThrowsMessage<UsageError>(HasSubstr("not one of LibTorch's")));
-    EXPECT_EQ(optimizer.averager().step(), 9);
+    EXPECT_EQ(optimizer.averager().steps(), 9);
   });
 }
 
@@ -205,7 +205,7 @@ TEST(HierarchicalModelAverager, ASubclassAveragesAllRanksOffTheSchedule) {
   struct AlsoAtTwo final : HierarchicalModelAverager {
     using HierarchicalModelAverager::HierarchicalModelAverager;
     bool is_due() const override {
-      return step() == 2 || HierarchicalModelAverager::is_due();
+      return steps() == 2 || HierarchicalModelAverager::is_due();
     }
   };
   spawn(2, [](Group world) {

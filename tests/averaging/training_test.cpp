@@ -151,7 +151,7 @@ TEST_F(LocalTraining, FewerRanksResumeFromTheMean) {
     EXPECT_TRUE(flat_weights(*run.net).allclose(
         (saved[0] + saved[1] + saved[2]) / 3, 0, 1e-12));
     EXPECT_TRUE(run.train(9, 16).isfinite().all().item<bool>());
-    EXPECT_EQ(run.optimizer.averager().step(), 16);
+    EXPECT_EQ(run.optimizer.averager().steps(), 16);
   });
 }
 

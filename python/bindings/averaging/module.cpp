@@ -36,7 +36,7 @@ std::shared_ptr<ModelAverager> make_averager(const auto&... arguments) {
 
 void bind_averager(py::module_& module) {
   py::class_<ModelAverager, std::shared_ptr<ModelAverager>>(module, "Averager")
-      .def_property("step", &ModelAverager::step, &ModelAverager::set_step)
+      .def_property("step", &ModelAverager::steps, &ModelAverager::set_steps)
       .def("is_due", &ModelAverager::is_due)
       .def(
           "average_parameters",

@@ -59,7 +59,7 @@ void ModelAverager::average_parameters(at::TensorList params,
   if (is_due()) {
     average(params, extras);
   }
-  ++step_;
+  ++steps_;
 }
 
 void ModelAverager::synchronize(at::TensorList params,
@@ -68,15 +68,15 @@ void ModelAverager::synchronize(at::TensorList params,
   costep::average_parameters(params, group_, extras);
 }
 
-void ModelAverager::set_step(std::int64_t step) {
-  if (step < 0) {
-    detail::refuse("an averager's step cannot be negative, but is ", step);
+void ModelAverager::set_steps(std::int64_t steps) {
+  if (steps < 0) {
+    detail::refuse("an averager's step cannot be negative, but is ", steps);
   }
-  step_ = step;
+  steps_ = steps;
 }
 
 checkpoint::Value ModelAverager::state_dict() const {
-  return checkpoint::Value::Dict{{"step", step()}};
+  return checkpoint::Value::Dict{{"step", steps()}};
 }
 
 void ModelAverager::load_state_dict(const checkpoint::Value& saved) {
@@ -85,7 +85,7 @@ void ModelAverager::load_state_dict(const checkpoint::Value& saved) {
         "the saved averager has an outer optimizer's state, which this one "
         "would lose; load it into a DiLoCoAverager");
   }
-  set_step(step_in(saved));
+  set_steps(step_in(saved));
 }
 
 std::int64_t ModelAverager::step_in(const checkpoint::Value& saved) {
@@ -100,7 +100,7 @@ void ModelAverager::average(at::TensorList params, const ExtraTensors& extras) {
 }
 
 std::string ModelAverager::occasion() const {
-  return "the averaging of step " + std::to_string(step_);
+  return "the averaging of step " + std::to_string(steps_);
 }
 
 PeriodicModelAverager::PeriodicModelAverager(std::int64_t period,
@@ -112,7 +112,7 @@ PeriodicModelAverager::PeriodicModelAverager(std::int64_t period,
 }
 
 bool PeriodicModelAverager::is_due() const {
-  return step() >= warmup_steps() && (step() - warmup_steps()) % period_ == 0;
+  return steps() >= warmup_steps() && (steps() - warmup_steps()) % period_ == 0;
 }
 
 HierarchicalModelAverager::HierarchicalModelAverager(const SizeByPeriod& sizes,
@@ -128,9 +128,9 @@ HierarchicalModelAverager::HierarchicalModelAverager(const SizeByPeriod& sizes,
 }
 
 const Group* HierarchicalModelAverager::due_group() const {
-  if (step() >= warmup_steps()) {
+  if (steps() >= warmup_steps()) {
     for (const auto& [period, level] : groups_) {
-      if (step() % period == 0) {
+      if (steps() % period == 0) {
         return &level;
       }
     }

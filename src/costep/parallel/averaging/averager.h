@@ -27,11 +27,11 @@ class ModelAverager {
   void synchronize(at::TensorList params, const ExtraTensors& extras = {});
 
   /// Whether the next average_parameters() will use its arguments.
-  virtual bool is_due() const = 0;
+  [[nodiscard]] virtual bool is_due() const = 0;
 
   /// The number of steps so far.
-  std::int64_t step() const { return step_; }
-  void set_step(std::int64_t step);
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+  void set_steps(std::int64_t steps);
 
   std::int64_t warmup_steps() const { return warmup_steps_; }
   const Group& group() const { return group_; }
@@ -64,7 +64,7 @@ class ModelAverager {
  private:
   Group group_;
   std::int64_t warmup_steps_;
-  std::atomic<std::int64_t> step_ = 0;  // a gradient hook's thread reads it
+  std::atomic<std::int64_t> steps_ = 0;  // a gradient hook's thread reads it
 };
 
 /// Averages after step number `warmup_steps`, counting from 0, and after every
@@ -75,6 +75,7 @@ class PeriodicModelAverager : public ModelAverager {
                         const Group& group);
 
   bool is_due() const override;
+  std::int64_t period() const { return period_; }
 
  private:
   std::int64_t period_;

@@ -135,10 +135,10 @@ DiLoCoAverager::~DiLoCoAverager() {
 
 /// The last fragment starts at the end of the period.
 std::optional<std::int64_t> DiLoCoAverager::starting_fragment() const {
-  if (step() <= warmup_steps()) {
+  if (steps() <= warmup_steps()) {
     return std::nullopt;
   }
-  const std::int64_t done = (step() - warmup_steps() - 1) % period_ + 1;
+  const std::int64_t done = (steps() - warmup_steps() - 1) % period_ + 1;
   const std::int64_t started = done * options_.fragments / period_;
   return started > (done - 1) * options_.fragments / period_
              ? std::optional(started - 1)
@@ -146,9 +146,9 @@ std::optional<std::int64_t> DiLoCoAverager::starting_fragment() const {
 }
 
 bool DiLoCoAverager::is_due() const {
-  return step() == warmup_steps() || starting_fragment() ||
+  return steps() == warmup_steps() || starting_fragment() ||
          std::ranges::any_of(tracks_, [&](const Track& track) {
-           return track.change.defined() && track.due <= step();
+           return track.change.defined() && track.due <= steps();
          });
 }
 
@@ -156,7 +156,7 @@ void DiLoCoAverager::average(at::TensorList params,
                              const ExtraTensors& extras) {
   const c10::InferenceMode lasting_tensors(false);
   const c10::NoGradGuard no_grad;
-  const bool first = step() == warmup_steps();
+  const bool first = steps() == warmup_steps();
   const std::optional<std::int64_t> fragment = starting_fragment();
   std::vector<at::Tensor> turn = detail::trainable(params);
   if (!first) {
@@ -173,7 +173,7 @@ void DiLoCoAverager::average(at::TensorList params,
       track.change.reset();
       track.residual.reset();
     }
-    if (track.change.defined() && (track.due <= step() || turn[i].defined())) {
+    if (track.change.defined() && (track.due <= steps() || turn[i].defined())) {
       apply_change(i, params[i], options_.keep_local);
     }
     if (!track.global.defined()) {
@@ -237,7 +237,7 @@ DiLoCoAverager::Packet DiLoCoAverager::pack(
       track.change.add_(track.residual);
     }
     track.residual = compressed_ ? place_in(packet.residual) : at::Tensor();
-    track.due = step() + options_.delay;
+    track.due = steps() + options_.delay;
     start += params[i].numel();
   }
   return packet;

@@ -41,6 +41,7 @@ class DiLoCoAverager : public ModelAverager {
   ~DiLoCoAverager() override;
 
   bool is_due() const final;
+  std::int64_t period() const { return period_; }
 
   /// Forgets the global weights, the outer rule's state and any pending change,
   /// but keeps the step. Every rank calls this after it sets weights itself,

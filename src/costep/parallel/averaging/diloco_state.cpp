@@ -26,7 +26,7 @@ Value DiLoCoAverager::state_dict() const {
           {"due", track.due}};
     }
   }
-  return Value::Dict{{"step", step()},
+  return Value::Dict{{"step", steps()},
                      {"outer_rule", std::string(outer_.rule.name())},
                      {"parameters", std::move(tracks)}};
 }
@@ -75,7 +75,7 @@ void DiLoCoAverager::load_state_dict(const Value& saved) {
     }
   }
   wait();
-  set_step(step_in(saved));
+  set_steps(step_in(saved));
   tracks_ = std::move(tracks);
 }
 
