@@ -351,6 +351,16 @@ TEST_P(Conformance, OverlappingSubgroupsRunAtOnceOnOtherThreads) {
   });
 }
 
+TEST_P(Conformance, SplitByHost) {
+  on_ranks([](Group group) {
+    const int hosts = std::get<0>(GetParam()) == Ranks::kTiered ? 2 : 1;
+    const Group host = group.split_by_host();
+    EXPECT_EQ(host.rank(), group.rank() / hosts);
+    EXPECT_EQ(host.size(),
+              (group.size() - group.rank() % hosts + hosts - 1) / hosts);
+  });
+}
+
 TEST_P(Conformance, ARankOutsideASubgroupGetsAnError) {
   on_ranks([](Group group) {
     const Group last = group.new_group({group.size() - 1});

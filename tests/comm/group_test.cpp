@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <latch>
 
+#include "costep/comm/local/copy.h"
 #include "costep/comm/rendezvous.h"
 #include "tests/comm/fixture.h"
 
@@ -202,6 +203,20 @@ TEST(Spawn, EachRankHasItsOwnGenerator) {
   EXPECT_TRUE(same(at::detail::getDefaultCPUGenerator().get_state(), before));
 }
 
+TEST(Spawn, ARanksGeneratorCanBeSavedAndRestored) {
+  spawn(2, [](Group /*group*/) {
+    const at::Tensor saved = default_generator().get_state();
+    const at::Tensor drawn = at::rand({9});
+    default_generator().set_state(saved);
+    EXPECT_TRUE(same(at::rand({9}), drawn));
+  });
+}
+
+TEST(Spawn, ARankCannotJoinTheLaunchersJob) {
+  EXPECT_THAT([] { spawn(2, [](Group /*group*/) { Group::from_env(); }); },
+              throws<UsageError>("from_env", "spawn"));
+}
+
 TEST(Spawn, SixtyFourRanks) {
   spawn(64, [](Group group) {
     const at::Tensor x = at::full({5000}, group.rank());
@@ -217,6 +232,35 @@ TEST(Rendezvous, ReadsSlurmHostLists) {
 }
 
 // It needs 10 GiB: run it with --gtest_also_run_disabled_tests.
+TEST(Size, WhatBypassesTheCachesArrivesWholeAtAnyAlignment) {
+  for (const Ranks kind : all_kinds()) {
+    run_ranks(kind, 2, [](Group group) {
+      const std::int64_t count = detail::kUncachedBytes + 77;
+      const int rank = group.rank();
+      const at::Tensor values = sample(0, 1009, at::kByte).repeat(count / 500);
+      const auto part = [&](int from, int to) {
+        return values.narrow(0, 1 + 2 * from + to, count);
+      };
+      const at::Tensor guarded = at::empty({2, count + 8}, at::kByte);
+      const Tensors outputs = guarded.narrow(1, 3, count).unbind();
+      const auto expect_parts = [&] {
+        EXPECT_TRUE(same(outputs[0], part(0, rank)));
+        EXPECT_TRUE(same(outputs[1], part(1, rank)));
+        EXPECT_TRUE(guarded.slice(1, 0, 3).eq(9).all().item<bool>());
+        EXPECT_TRUE(guarded.slice(1, -5).eq(9).all().item<bool>());
+      };
+      guarded.fill_(9);
+      group.all_to_all(outputs, {part(rank, 0), part(rank, 1)});
+      expect_parts();
+      outputs[1 - rank].zero_();
+      const Work sent = group.isend(part(rank, 1 - rank), 1 - rank);
+      group.recv(outputs[1 - rank], 1 - rank);
+      sent.wait();
+      expect_parts();
+    });
+  }
+}
+
 TEST(Size, DISABLED_PastTwoGibibytes) {
   constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 1000;
   for (const Ranks kind : all_kinds()) {

@@ -181,7 +181,26 @@ def fully_sharded_on_a_mesh(rank):
         assert_close(whole, alone.state_dict())
 
 
+def refused_asynchronous_calls_change_nothing(rank):
+    x = torch.arange(3.0) + rank
+    sparse = x.long().to_sparse()
+    for words, function, *args in (
+        ("3 x 3", dist.all_gather_into_tensor, torch.ones(8), x),
+        ("avg", dist.all_reduce, x.long(), Op.AVG),
+        ("avg", dist.all_reduce, sparse, Op.AVG),
+        ("band", dist.all_reduce_coalesced, [x, x + 1], Op.BAND),
+        ("add up", dist.all_to_all_single, x, x, [1, 1, 1], [2, 2, 2]),
+        ("own part", dist.reduce_scatter, torch.ones(2), [x] * 3),
+    ):
+        if rank == 1:
+            with pytest.raises(costep.UsageError, match=words):
+                function(*args, async_op=True)
+    dist.all_reduce(x, async_op=True).wait()
+    assert x.tolist() == [3, 6, 9]
+
+
 CALLS = [
+    refused_asynchronous_calls_change_nothing,
     matches_gloo,
     does_what_gloo_cannot,
     futures_chain,

@@ -136,7 +136,7 @@ void bind_threads(py::module_& module) {
   module.def("share_of_threads", &ThreadRank::share_of_threads);
   module.def("run_as_thread_rank", [](int threads, const py::function& body) {
     const ThreadRank own_globals(threads);
-    return body(ThreadRank::generator());
+    return body(default_generator());
   });
 }
 

@@ -96,7 +96,11 @@ Batches make_batches(GroupState& group, const Plan& plan,
 void coalesce(GroupState& group, const Plan& plan, at::TensorList outputs,
               at::TensorList inputs, const auto& primitive) {
   group.in_turn([&] {
-    for (auto& entry : make_batches(group, plan, outputs, inputs)) {
+    Batches batches = make_batches(group, plan, outputs, inputs);
+    if (group.is_rehearsal()) {
+      return;
+    }
+    for (auto& entry : batches) {
       Batch& batch = entry.second;
       const c10::Device device = batch.operands.device();
       const at::Tensor sent =

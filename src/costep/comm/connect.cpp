@@ -9,6 +9,7 @@
 #include "costep/comm/local/join.h"
 #include "costep/comm/network/backends.h"
 #include "costep/comm/rendezvous.h"
+#include "costep/comm/thread_rank.h"
 
 namespace costep {
 namespace detail {
@@ -149,6 +150,11 @@ Group Group::connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
 }
 
 Group Group::from_env(const GroupOptions& options) {
+  if (detail::ThreadRank::is_here()) {
+    detail::refuse(
+        "from_env: this thread is a rank of spawn(); use the group that it was "
+        "given");
+  }
   detail::Deadline deadline(options.timeout, options.interrupt);
   const auto [store, rank, size] = detail::rendezvous_from_env(deadline);
   return Group(detail::GroupState::connect(store, rank, size, options,

@@ -19,6 +19,7 @@ enum class Loss : std::uint8_t {
   kReplicated,  ///< copies of one loss, as in tensor parallelism: it does not
 };
 
+/// The reduction of every rank's `x`.
 at::Tensor all_reduce(const at::Tensor& x, ReduceOp op, const Group& group,
                       Loss loss = Loss::kPerRank);
 

@@ -7,6 +7,7 @@
 
 #include "costep/comm/group_state.h"
 #include "costep/comm/operands.h"
+#include "costep/comm/profiler_range.h"
 
 namespace costep {
 
@@ -100,10 +101,7 @@ Work Group::async(std::function<void(const Group&)> calls,
 Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
                      int tag) const {
   const Op op = sending ? Op::kSend : Op::kRecv;
-  at::RecordFunction range(at::RecordScope::FUNCTION);
-  if (range.isActive()) {
-    range.before(c10::str("costep::", name_of(op)));
-  }
+  const detail::ProfilerRange range(op);
   detail::Operands operands(state(), op);
   const bool anyone = !sending && peer == kAnySource && size() > 1;
   if (!anyone && (peer < 0 || peer >= size() || peer == rank())) {

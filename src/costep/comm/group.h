@@ -56,7 +56,7 @@ class Group {
       : state_(std::move(state)) {}
 
   /// Joins the job that costep-run, torchrun, Slurm or Open MPI started.
-  /// Without a launcher the group has one rank.
+  /// Without a launcher the group has one rank. A thread rank is refused.
   static Group from_env(const GroupOptions& options = {});
 
   /// Joins the `size` threads or processes that meet at `store`.
@@ -69,8 +69,8 @@ class Group {
                          const GroupOptions& options = {});
 
   bool is_member() const { return state_ != nullptr; }
-  int rank() const;
-  int size() const;
+  int rank() const;  ///< of this handle, from 0
+  int size() const;  ///< the number of ranks
 
   /// "local", "tiered" or "c10d".
   std::string_view backend() const;
@@ -78,9 +78,9 @@ class Group {
   /// Whether every rank can reach every other's part of a SharedBlock.
   bool shares_memory() const;
 
-  Counters counters() const;
+  Counters counters() const;  ///< of this rank, since the group was made
 
-  std::chrono::milliseconds timeout() const;
+  std::chrono::milliseconds timeout() const;  ///< as in GroupOptions
   void set_timeout(std::chrono::milliseconds timeout) const;
 
   // Collectives. Ranks, roots and peers are numbered within this group.
@@ -167,6 +167,9 @@ class Group {
 
   /// The given ranks, in the given order.
   Group new_group(at::IntArrayRef ranks) const;
+
+  /// The ranks on this rank's host. Its rank() is the local rank.
+  Group split_by_host() const;
 
   /// The same ranks on a channel of their own.
   Group duplicate() const { return split(0); }

@@ -1,13 +1,18 @@
 #include "costep/comm/group_state.h"
 
-#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
 #include "costep/comm/network/backends.h"
+#include "costep/comm/profiler_range.h"
 #include "costep/error.h"
 
 namespace costep::detail {
+
+std::string first_line_of(const std::exception_ptr& error) {
+  const std::string message = message_of(error);
+  return message.substr(0, message.find('\n'));
+}
 
 GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
                        std::optional<Store> store, GroupOptions options)
@@ -19,6 +24,11 @@ GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
       timeout(this->options.timeout) {}
 
 GroupState::~GroupState() { turns->stop(); }
+
+std::shared_ptr<GroupState> GroupState::rehearsal(int rank, int size) {
+  return std::make_shared<GroupState>(rank, size, nullptr, std::nullopt,
+                                      GroupOptions());
+}
 
 void GroupState::in_turn(c10::function_ref<void()> body) {
   if (turns->held_here()) {
@@ -46,10 +56,10 @@ void GroupState::in_turn(c10::function_ref<void()> body) {
 void GroupState::run(const Signature& signature, std::int64_t call_bytes,
                      c10::function_ref<void(Backend&, Call&)> body,
                      c10::Device device) {
-  at::RecordFunction range(at::RecordScope::FUNCTION);
-  if (range.isActive()) {
-    range.before(c10::str("costep::", name_of(signature.op)));
+  if (is_rehearsal()) {
+    return;
   }
+  const ProfilerRange range(signature.op);
   in_turn([&] {
     check(signature.op);
     Call call{signature, ++collectives_, size, timeout, &options.interrupt};
@@ -101,9 +111,8 @@ std::exception_ptr GroupState::fail(const std::string& what,
     return std::make_exception_ptr(
         CommError(c10::str(what, " failed on rank ", rank, ": ", reason_)));
   } catch (...) {
-    const std::string message = message_of(error);
     fail(c10::str("rank ", rank, " broke off ", what, ": ",
-                  message.substr(0, message.find('\n'))));
+                  first_line_of(error)));
     return error;
   }
 }

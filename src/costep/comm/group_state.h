@@ -13,6 +13,9 @@ namespace costep::detail {
 /// The options, checked, with what the environment adds to them.
 GroupOptions resolve(GroupOptions options);
 
+/// An error's message without its backtrace, for other ranks to quote.
+std::string first_line_of(const std::exception_ptr& error);
+
 /// What the handles of one rank's group share.
 class GroupState {
  public:
@@ -27,6 +30,11 @@ class GroupState {
   static std::shared_ptr<GroupState> connect(const Store& store, int rank,
                                              int size, GroupOptions options,
                                              const Interrupt& watch);
+
+  /// A group whose collectives check their arguments and do no more: they
+  /// touch no element, and wait for nobody. It serves no other call.
+  static std::shared_ptr<GroupState> rehearsal(int rank, int size);
+  bool is_rehearsal() const { return backend == nullptr; }
 
   /// Runs `body` while no other call of this group runs.
   void in_turn(c10::function_ref<void()> body);

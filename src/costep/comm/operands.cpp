@@ -69,13 +69,13 @@ void Operands::choose_route(const at::Tensor& first) {
     if (!kernels::can_reduce(combine_of(reduce_.kind), dtype) ||
         (scales && c10::isIntegralType(dtype, /*includeBool=*/true))) {
       refuse("the operation ", name_of(reduce_.kind), " is not defined for ",
-             dtype);
+             dtype, scales ? "; sum, and then scale the result" : "");
     }
   }
   if (first.is_cpu()) {
     return;
   }
-  if (Detour::is_adrift()) {
+  if (Detour::is_adrift() && !group_->is_rehearsal()) {
     refuse("a tensor is on ", first.device(),
            ", but async() was given none there, and so follows no stream");
   }
@@ -94,6 +94,10 @@ Piece Operands::add(const at::Tensor& tensor, bool read, bool written) {
       tensor.storage().nbytes() <
           tensor.storage_offset() * tensor.itemsize() + tensor.nbytes()) {
     refuse("a tensor's storage has been freed or shrunk");
+  }
+  if (group_->is_rehearsal()) {
+    static std::byte nowhere;  // only the length of the piece is used
+    return {&nowhere, static_cast<std::int64_t>(tensor.nbytes())};
   }
   const bool scaled = read && reduce_.kind == ReduceOp::kPremulSum;
   const bool staged = stream && !signature.direct;
@@ -136,7 +140,7 @@ void Operands::separate(Pieces outputs, std::span<Piece> inputs,
              (&input != &own_input || &output != &own_output ||
               input.data != output.data);
     };
-    if (std::ranges::any_of(outputs, clashes)) {
+    if (!group_->is_rehearsal() && std::ranges::any_of(outputs, clashes)) {
       entries_.push_back({{}, scratch(input.bytes, device())});
       const Piece copy = piece_of(entries_.back().dense);
       copy_into(copy, input);
@@ -165,9 +169,13 @@ void Operands::finish() const {
       // PyTorch reuses pinned memory only once such a copy has ended.
       written.copy_(dense, /*non_blocking=*/true);
     }
-    if (!written.is_inference()) {
-      written.unsafeGetTensorImpl()->bump_version();
-    }
+    note_write(written);
+  }
+}
+
+void note_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
   }
 }
 

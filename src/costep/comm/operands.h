@@ -74,6 +74,9 @@ class Operands {
   c10::SmallVector<Entry, 4> entries_;
 };
 
+/// Tells autograd that the elements of `tensor` have changed.
+void note_write(const at::Tensor& tensor);
+
 /// The bytes of a contiguous tensor.
 Piece piece_of(const at::Tensor& tensor);
 

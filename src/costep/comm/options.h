@@ -16,7 +16,7 @@ class Store;
 namespace costep {
 
 /// Makes the c10d back end of one rank, from a store, the rank, the size and a
-/// timeout. costep/comm/nccl.h has NCCL's.
+/// timeout. costep/nccl.h has NCCL's.
 using GpuBackend = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>&, int, int,
     std::chrono::milliseconds)>;

@@ -31,6 +31,8 @@ struct ReduceOp {
     op.factor = factor;
     return op;
   }
+
+  bool operator==(const ReduceOp&) const = default;
 };
 
 }  // namespace costep

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/empty.h>
 #include <c10/util/hash.h>
 
 #include <numeric>
@@ -35,6 +36,12 @@ void reduce_entries(GroupState& group, const at::Tensor& tensor, ReduceOp op) {
         name_of(op.kind));
   }
   const at::AutoDispatchBelowADInplaceOrView untracked;
+  if (group.is_rehearsal()) {
+    // An earlier call may be replacing the tensor's values.
+    operands.check(at::empty({0}, tensor.options().layout(at::kStrided)),
+                   false);
+    return;
+  }
   operands.check(tensor._values(), false);
   operands.signature.direct = false;  // NCCL has no sparse tensors
   const at::Tensor own = tensor.cpu().coalesce();
@@ -66,9 +73,7 @@ void reduce_entries(GroupState& group, const at::Tensor& tensor, ReduceOp op) {
     sum._values().div_(group.size);
   }
   tensor.copy_(sum.to(tensor.device()));
-  if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();
-  }
+  note_write(tensor);
 }
 
 }  // namespace

@@ -35,9 +35,8 @@ class Outcome {
     const std::lock_guard lock(mutex_);
     if (!error_ || (is_comm_error(error_) && !is_comm_error(error))) {
       error_ = error;
-      const std::string message = detail::message_of(error);
-      reason_ = c10::str("rank ", rank,
-                         " threw: ", message.substr(0, message.find('\n')));
+      reason_ =
+          c10::str("rank ", rank, " threw: ", detail::first_line_of(error));
       alarm->sound(reason_);
     }
     changed_.notify_all();

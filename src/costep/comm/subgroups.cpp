@@ -5,6 +5,7 @@
 
 #include "costep/comm/group.h"
 #include "costep/comm/group_state.h"
+#include "costep/comm/leaders.h"
 #include "costep/comm/operands.h"
 
 namespace costep {
@@ -70,6 +71,10 @@ Group Group::split(int color, int key) const {
                    color);
   }
   return subgroup(state(), color, key, 0);
+}
+
+Group Group::split_by_host() const {
+  return split(detail::host_leaders(*this)[rank()]);
 }
 
 Group Group::new_group(at::IntArrayRef ranks) const {

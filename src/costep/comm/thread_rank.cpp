@@ -89,7 +89,7 @@ void limit_own_threads(int threads) {
 ThreadRank::ThreadRank(int threads)
     : generator_(at::detail::createCPUGenerator(
           c10::detail::getNonDeterministicRandom())) {
-  if (own_generator != nullptr) {
+  if (is_here()) {
     refuse("this thread is already a rank");
   }
   [[maybe_unused]] static const bool registered = register_kernels();
@@ -107,9 +107,10 @@ ThreadRank::~ThreadRank() {
   own_generator = nullptr;
 }
 
+bool ThreadRank::is_here() { return own_generator != nullptr; }
+
 at::Generator ThreadRank::generator() {
-  return own_generator != nullptr ? *own_generator
-                                  : at::detail::getDefaultCPUGenerator();
+  return is_here() ? *own_generator : at::detail::getDefaultCPUGenerator();
 }
 
 int ThreadRank::share_of_threads(int ranks) {
@@ -118,8 +119,10 @@ int ThreadRank::share_of_threads(int ranks) {
 
 }  // namespace detail
 
+at::Generator default_generator() { return detail::ThreadRank::generator(); }
+
 void manual_seed(std::uint64_t seed) {
-  at::Generator generator = detail::ThreadRank::generator();
+  at::Generator generator = default_generator();
   const std::lock_guard lock(generator.mutex());
   generator.set_current_seed(seed);
 }

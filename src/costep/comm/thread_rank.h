@@ -9,8 +9,11 @@
 
 namespace costep {
 
-/// Seeds the calling thread rank's own generator or, on any other thread, the
-/// default CPU generator. torch::manual_seed does not reach thread ranks.
+/// What random CPU operations draw from: the calling thread rank's own
+/// generator or, on any other thread, PyTorch's default.
+at::Generator default_generator();
+
+/// Seeds that generator. torch::manual_seed does not reach thread ranks.
 void manual_seed(std::uint64_t seed);
 
 namespace detail {
@@ -23,6 +26,9 @@ class ThreadRank {
   ThreadRank(const ThreadRank&) = delete;
   ThreadRank& operator=(const ThreadRank&) = delete;
   ~ThreadRank();
+
+  /// Whether the calling thread is a rank.
+  static bool is_here();
 
   /// The generator of the calling thread rank, or else the default one.
   static at::Generator generator();

@@ -52,6 +52,7 @@ class TorchBackend final : public c10d::Backend {
   TorchBackend(const Group& group, std::shared_ptr<detail::Baton> baton)
       : c10d::Backend(group.rank(), group.size()),
         group_(group),
+        rehearsal_(detail::GroupState::rehearsal(group.rank(), group.size())),
         baton_(std::move(baton)) {}
 
   /// A copy, since shutdown() may drop the group meanwhile.
@@ -292,6 +293,7 @@ class TorchBackend final : public c10d::Backend {
              at::TensorList inputs = {}) const {
     const Group current = group();
     const auto in_background = [&](auto job) {
+      job(rehearsal_);  // once it is queued, a refusal would fail the group
       Work work = current.async(
           std::move(job), results.empty() ? inputs : at::TensorList(results));
       return wrap(type, std::move(work), std::move(results));
@@ -320,14 +322,11 @@ class TorchBackend final : public c10d::Backend {
 
   mutable std::mutex mutex_;
   Group group_;
+  const Group rehearsal_;
   const std::shared_ptr<detail::Baton> baton_;
 };
 
 }  // namespace
-
-c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group) {
-  return c10::make_intrusive<TorchBackend>(group, nullptr);
-}
 
 c10::intrusive_ptr<c10d::Backend> detail::connect_backend(
     const c10d::DistributedBackendOptions& request, const Interrupt& interrupt,

@@ -1,5 +1,7 @@
 #pragma once
 
+// Between groups and c10d: the back end that Python knows as "costep".
+
 #include "costep/comm/group.h"
 
 namespace c10d {
@@ -8,13 +10,7 @@ struct DistributedBackendOptions;
 struct ReduceOp;
 }  // namespace c10d
 
-namespace costep {
-
-/// `group` as a c10d back end, on which PyTorch's own distributed code runs.
-/// Python knows it as the back end "costep".
-c10::intrusive_ptr<c10d::Backend> as_c10d_backend(const Group& group);
-
-namespace detail {
+namespace costep::detail {
 
 class Baton;
 
@@ -33,5 +29,4 @@ std::chrono::milliseconds timeout_of(c10d::ProcessGroup& group);
 /// c10d's operation as ours.
 ReduceOp from_c10d(const c10d::ReduceOp& op);
 
-}  // namespace detail
-}  // namespace costep
+}  // namespace costep::detail

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "costep/parallel/averaging/hosts.h"
+#include "costep/comm/leaders.h"
 
 namespace costep::detail {
 namespace {

@@ -1,7 +1,6 @@
 #include "costep/parallel/averaging/hook.h"
 
 #include "costep/parallel/agreement.h"
-#include "costep/parallel/averaging/hosts.h"
 
 namespace costep {
 
@@ -19,9 +18,8 @@ detail::HookSchedule::HookSchedule(const Group& group, Group subgroup,
     detail::refuse("local SGD cannot start at a negative step, ", start_iter);
   }
   if (post_local_gradient_allreduce) {
-    subgroup_ = subgroup.is_member()
-                    ? std::move(subgroup)
-                    : group.split(detail::host_leaders(group)[group.rank()]);
+    subgroup_ =
+        subgroup.is_member() ? std::move(subgroup) : group.split_by_host();
   }
 }
 
@@ -43,7 +41,7 @@ void detail::HookSchedule::check_warmup(std::int64_t warmup_steps) const {
 }
 
 std::int64_t detail::HookSchedule::iter() const {
-  return std::min(averager_ ? averager_->step() : iter_.load(), start_iter_);
+  return std::min(averager_ ? averager_->steps() : iter_.load(), start_iter_);
 }
 
 void detail::HookSchedule::set_iter(std::int64_t iter) {

@@ -1,4 +1,4 @@
-#include "costep/parallel/averaging/hosts.h"
+#include "costep/comm/leaders.h"
 
 #include <ATen/ops/from_blob.h>
 
