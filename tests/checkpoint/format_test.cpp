@@ -62,5 +62,29 @@ TEST(Manifest, CannotNameAFileOutsideItsDirectory) {
   EXPECT_THROW(Manifest::parse(manifest.dump()), CheckpointError);
 }
 
+Manifest with_entry(const std::string& node) {
+  return {"0123456789abcdef", 1, Json::Object{{"rank0", Json()}},
+          Json::Object{{"entry", Json::parse(node)}}};
+}
+
+TEST(Manifest, RefusesATagThatIsMisused) {
+  for (const char* node :
+       {R"({"$keep":null})", R"([{"$mean":[]}])", R"({"$tuple":1})",
+        R"({"$shard":{"dtype":"bool","shape":[0],"pieces":[]}})",
+        R"({"$set":{}})", R"({"$dict":[[1,2]]})", R"({"$float":"1"})",
+        R"({"$bytes":"f"})", R"({"$int":"-"})", R"({"$ndarray":[1]})"}) {
+    EXPECT_THROW(Manifest::parse(with_entry(node).dump()), CheckpointError)
+        << node;
+  }
+}
+
+TEST(Manifest, LeavesRoomForLaterKeysAndTags) {
+  for (const char* node :
+       {R"({"$later":[1]})", R"({"$int":"-99999999999999999999"})",
+        R"({"$tensor":{"dtype":"bool","shape":[0],"pieces":[],"later":1}})"}) {
+    EXPECT_NO_THROW(Manifest::parse(with_entry(node).dump())) << node;
+  }
+}
+
 }  // namespace
 }  // namespace costep::checkpoint::detail

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "costep/checkpoint/format/checksum.h"
-#include "costep/checkpoint/format/tree.h"
+#include "costep/checkpoint/format/plain.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -92,6 +92,7 @@ Manifest Manifest::parse(std::string_view text) {
   }
   Manifest manifest{content.at("id").text(), content.at("ranks").count(),
                     content.at("files"), content.at("state").object()};
+  check_tags(manifest.state);
   check_names(manifest);
   return manifest;
 }

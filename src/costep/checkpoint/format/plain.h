@@ -9,6 +9,8 @@
 namespace costep::checkpoint::detail {
 
 inline constexpr std::string_view kFloatTag = "float";
+inline constexpr std::string_view kBytesTag = "bytes";
+inline constexpr std::string_view kTupleTag = "tuple";
 inline constexpr std::string_view kSetTag = "set";
 inline constexpr std::string_view kPairsTag = "dict";
 
@@ -32,5 +34,9 @@ Json encode_pair(Json key, Json value);
 
 /// The path of the value in pair `index` of the dict at `path`.
 std::string path_in_pair(std::string_view path, std::size_t index);
+
+/// Refuses a saved tree in which a known tag holds the wrong kind of node, or
+/// that has a tag which exists only in memory.
+void check_tags(const Json& node);
 
 }  // namespace costep::checkpoint::detail

@@ -54,8 +54,6 @@ HeaderEntry parse_entry(const std::string& key, const Json& json) {
 
 }  // namespace
 
-std::span<const Dtype> dtypes() { return kDtypes; }
-
 const Dtype& dtype_named(std::string_view name) {
   return find_dtype(name, &Dtype::name);
 }

@@ -22,8 +22,7 @@ struct Dtype {
   }
 };
 
-/// Every type that a checkpoint can hold.
-std::span<const Dtype> dtypes();
+/// Refuses a type that a checkpoint cannot hold.
 const Dtype& dtype_named(std::string_view name);
 
 /// `item_bytes` times the product of `shape`. Refuses an overflow.
