@@ -314,8 +314,11 @@ def test_paths_that_will_not_do(tmp_path):
     for path in (tmp_path / "file", tmp_path / "file" / "below"):
         with pytest.raises(CheckpointError, match="Not a directory"):
             checkpoint.save({}, path)
-    with pytest.raises(UsageError, match="empty"):
-        checkpoint.save({}, "")
+    for path in ("", f"{tmp_path}/cut\0short"):
+        with pytest.raises(UsageError, match="empty, or hold a null"):
+            checkpoint.save({}, path)
+        with pytest.raises(UsageError, match="empty, or hold a null"):
+            checkpoint.exists(path)
     for path in (tmp_path, tmp_path / "none", tmp_path / "file"):
         assert not checkpoint.exists(path)
         with pytest.raises(CheckpointError, match="there is no checkpoint"):

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from costep import checkpoint
+from costep import CommError, checkpoint
 from costep.checkpoint import CheckpointError, PerRank
 from tests.checkpoint.support import (
     MANIFEST,
@@ -20,6 +21,16 @@ from tests.checkpoint.support import (
 
 def own_values(rank):
     return {"number": float(rank), "tensor": torch.full((2,), rank + 1.0)}
+
+
+def test_a_save_by_one_rank_says_that_all_must_call_it(tmp_path):
+    def work(rank):
+        with pytest.raises(CommError) as caught:
+            dist.barrier() if rank else checkpoint.save({"step": 1}, tmp_path)
+        return str(caught.value)
+
+    assert "every rank of the group must call" in on_ranks(2, work)[0]
+    assert not checkpoint.exists(tmp_path)
 
 
 def test_each_rank_gets_its_own_values_back(tmp_path):

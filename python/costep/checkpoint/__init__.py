@@ -51,7 +51,7 @@ def save(
         no_dist: Save from this process alone.
     """
     group = _group(process_group, no_dist)
-    path = _encoded(directory)
+    path = os.fsencode(directory)
     with _wrapping_errors("cannot save to", directory):
         _checkpoint.save(lambda: _parts(state), path, group)
 
@@ -70,7 +70,7 @@ def load(
     `save`.
     """
     group = _group(process_group, no_dist)
-    path = _encoded(directory)
+    path = os.fsencode(directory)
     with _wrapping_errors("cannot load", directory):
         _checkpoint.load(lambda: _parts(state), path, group)
 
@@ -81,7 +81,7 @@ def exists(directory: _Path) -> bool:
     Raises:
         CheckpointError: It has a checkpoint's tensors, but not its manifest.
     """
-    return _checkpoint.exists(_encoded(directory))
+    return _checkpoint.exists(os.fsencode(directory))
 
 
 def read(
@@ -99,7 +99,7 @@ def read(
     """
     if names is not None:
         names = [names] if isinstance(names, str) else list(names)
-    return _checkpoint.read(_encoded(directory), names, rank)
+    return _checkpoint.read(os.fsencode(directory), names, rank)
 
 
 @contextlib.contextmanager
@@ -124,13 +124,6 @@ def _parts(state: Mapping[str, Any]) -> list[tuple[str, _checkpoint.Part]]:
             f"the state must be a dict of entries, not {type(state).__name__}"
         )
     return parts_of(state, "", Claims())
-
-
-def _encoded(directory: _Path) -> bytes:
-    path = os.fsencode(directory)
-    if b"\0" in path:
-        raise UsageError("the path of a checkpoint holds a null character")
-    return path
 
 
 def _group(

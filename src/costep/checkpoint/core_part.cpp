@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "costep/checkpoint/format/plain.h"
 #include "costep/checkpoint/optimizer_part.h"
 #include "costep/optim/optimizer.h"
 
@@ -119,7 +120,7 @@ Outline::Group outline_of(const ParamGroup& group) {
     Value& value = outline.options.emplace_back(name, Value()).second;
     if (const auto* pair = std::get_if<std::array<double, 2>>(&option)) {
       value = Value::List{(*pair)[0], (*pair)[1]};
-      value.tag = "tuple";
+      value.tag = kTupleTag;
     } else if (const bool* flag = std::get_if<bool>(&option)) {
       value = *flag;
     } else {

@@ -115,16 +115,20 @@ PartPtr part_of(T&& object) {
   } else if constexpr (std::same_as<Plain, State>) {
     return dict_part(object);
   } else if constexpr (requires { object.checkpoint_entries(); }) {
+    static_assert(kIsNamed, "a temporary would not outlive its entry");
     return dict_part(object.checkpoint_entries(), /*may_wrap=*/true);
   } else if constexpr (requires { checkpoint_part(object); }) {
-    return checkpoint_part(object);  // found beside the object's class
+    // Found beside the object's class, and refuses a temporary that it needs.
+    return checkpoint_part(std::forward<T>(object));
   } else if constexpr (std::convertible_to<Plain*, const Optimizer*>) {
     return optimizer_part(object);
   } else if constexpr (requires { libtorch_part(object); }) {
+    static_assert(kIsNamed, "a temporary would not outlive its entry");
     return libtorch_part(object);
   } else if constexpr (requires {
                          libtorch_part(object.optim(), object.parameters());
                        }) {
+    static_assert(kIsNamed, "a temporary would not outlive its entry");
     return libtorch_part(object.optim(), object.parameters());
   } else if constexpr (std::same_as<T, LrScheduler&>) {
     return scheduler_part(object);
@@ -157,7 +161,8 @@ PartPtr part_of(T&& object) {
     return list_part(std::move(parts));
   } else {
     static_assert(std::convertible_to<T, Value>,
-                  "costep/checkpoint/entry.h lists what an entry can be");
+                  "a checkpoint cannot hold this type, or not as a temporary; "
+                  "see Entry, or give it state_dict() and load_state_dict()");
     if constexpr (kIsVariable) {
       return variable_part(object);
     } else {

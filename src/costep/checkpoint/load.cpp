@@ -139,27 +139,18 @@ Value read_from(const std::filesystem::path& directory,
   return entries;
 }
 
-auto naming(const std::filesystem::path& directory, const auto& work) {
-  try {
-    return work();
-  } catch (const CheckpointError& error) {
-    fail("cannot load ", directory, ": ", error.what());
-  } catch (const std::filesystem::filesystem_error& error) {
-    fail("cannot load ", directory, ": ", error.what());
-  }
-}
-
 }  // namespace
 
 void load(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Team& team) {
-  naming(directory, [&] { load_from(make_state, directory, team); });
+  naming("cannot load ", directory,
+         [&] { load_from(make_state, directory, team); });
 }
 
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
            std::optional<std::int64_t> rank, const Team& alone) {
-  return naming(directory,
+  return naming("cannot load ", directory,
                 [&] { return read_from(directory, names, rank, alone); });
 }
 
@@ -185,7 +176,7 @@ Value read(const std::filesystem::path& directory,
 }
 
 bool exists(const std::filesystem::path& directory) {
-  if (detail::has_lost_manifest(directory)) {
+  if (detail::has_lost_manifest(detail::absolute_path(directory))) {
     detail::fail(directory / detail::kManifestName,
                  " is missing, but other files of a checkpoint are there; "
                  "restore it, or remove them to start anew");

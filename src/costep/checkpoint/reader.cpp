@@ -1,6 +1,5 @@
 #include "costep/checkpoint/reader.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -93,12 +92,12 @@ Value Reader::decode_tagged(const Json& node, const Value* present) {
   if (const std::optional<double> real = decode_real(node)) {
     return *real;
   }
-  if (tag != "bytes" && tag != kOptimizerTag &&
+  if (tag != kBytesTag && tag != kOptimizerTag &&
       std::ranges::count(kValueTags, tag) == 0) {
     fail("the manifest has the unknown tag '", tag, "'");
   }
-  Value value = tag == "bytes" ? from_hex(payload_of(node).text())
-                               : decode(payload_of(node), present);
+  Value value = tag == kBytesTag ? from_hex(payload_of(node).text())
+                                 : decode(payload_of(node), present);
   value.tag = tag;
   return value;
 }
@@ -152,7 +151,7 @@ at::Tensor Reader::read_range(const Record& record, std::int64_t begin,
       sources.emplace_back(&piece, locate(record, piece));
     }
   }
-  at::Tensor flat = at::empty({end - begin}, scalar_type_of(*record.dtype));
+  at::Tensor flat = vector_to_fill(end - begin, scalar_type_of(*record.dtype));
   char* const out = static_cast<char*>(flat.mutable_data_ptr());
   const std::int64_t wanted = (end - begin) * record.dtype->bytes;
   std::string unwanted;

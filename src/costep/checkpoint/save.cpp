@@ -99,13 +99,8 @@ void save_to(const std::function<State()>& make_state,
 
 void save(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Team& team) {
-  try {
-    save_to(make_state, directory, team);
-  } catch (const CheckpointError& error) {
-    fail("cannot save to ", directory, ": ", error.what());
-  } catch (const std::filesystem::filesystem_error& error) {
-    fail("cannot save to ", directory, ": ", error.what());
-  }
+  naming("cannot save to ", directory,
+         [&] { save_to(make_state, directory, team); });
 }
 
 }  // namespace detail

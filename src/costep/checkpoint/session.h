@@ -25,10 +25,22 @@ inline Survey survey_of(Part& root) {
 
 /// The path that owners, whose working directories differ, can use too.
 inline std::filesystem::path absolute_path(const std::filesystem::path& path) {
-  if (path.empty()) {
-    refuse("the path of a checkpoint must not be empty");
+  if (path.empty() || path.native().find('\0') != std::string::npos) {
+    refuse("the path of a checkpoint must not be empty, or hold a null byte");
   }
   return std::filesystem::absolute(path);
+}
+
+/// Starts the message of a failure with `action` and `directory`.
+auto naming(const char* action, const std::filesystem::path& directory,
+            const auto& work) {
+  try {
+    return work();
+  } catch (const CheckpointError& error) {
+    fail(action, directory, ": ", error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(action, directory, ": ", error.what());
+  }
 }
 
 /// Nests what an entry's own code throws in a CheckpointError, which is what

@@ -16,12 +16,18 @@ at::Tensor text_view(std::string& text) {
   return at::from_blob(text.data(), {std::ssize(text)}, at::kByte);
 }
 
-std::vector<std::int64_t> share_number(const Group& group, std::int64_t own) {
+std::vector<std::int64_t> share_number(const Group& group,
+                                       std::int64_t own) try {
   std::vector<std::int64_t> numbers(group.size());
   group.all_gather_single(
       at::from_blob(numbers.data(), {group.size()}, at::kLong),
       at::from_blob(&own, {1}, at::kLong));
   return numbers;
+} catch (const CommError& error) {
+  throw CommError(
+      c10::str("in a checkpoint's save or load, which every rank of the group "
+               "must call: ",
+               error.what()));
 }
 
 }  // namespace

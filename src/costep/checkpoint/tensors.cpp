@@ -1,9 +1,13 @@
 #include "costep/checkpoint/tensors.h"
 
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <numeric>
+
+#include "costep/checkpoint/pages.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -30,9 +34,22 @@ constexpr auto kScalarTypes =
         {"complex128", at::kComplexDouble},
     });
 
+at::Tensor clone_of(const at::Tensor& tensor) {
+  const bool is_plain = tensor.is_cpu() && tensor.layout() == at::kStrided &&
+                        !tensor.is_nested() && !tensor.is_quantized() &&
+                        !tensor.key_set().has(c10::DispatchKey::Python) &&
+                        tensor.is_contiguous();
+  if (!is_plain) {
+    return tensor.clone();
+  }
+  return vector_to_fill(tensor.numel(), tensor.scalar_type())
+      .resize_(tensor.sizes())
+      .copy_(tensor);
+}
+
 void clone_tensors(Value& value) {
   if (auto* tensor = std::get_if<at::Tensor>(&value.data)) {
-    *tensor = tensor->detach().clone();
+    *tensor = clone_of(tensor->detach());
   } else if (auto* list = std::get_if<Value::List>(&value.data)) {
     std::ranges::for_each(*list, clone_tensors);
   } else if (auto* dict = std::get_if<Value::Dict>(&value.data)) {
@@ -81,6 +98,14 @@ std::vector<std::int64_t> order_of(at::IntArrayRef sizes,
     order.clear();
   }
   return order;
+}
+
+at::Tensor vector_to_fill(std::int64_t length, at::ScalarType type) {
+  const std::size_t bytes = length * c10::elementSize(type);
+  return at::empty({0}, type).set_(c10::Storage(c10::Storage::use_byte_size_t(),
+                                                bytes, allocate_pages(bytes),
+                                                c10::GetCPUAllocator(),
+                                                /*resizable=*/true));
 }
 
 Value deep_copy(Value value) {

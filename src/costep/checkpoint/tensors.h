@@ -20,6 +20,9 @@ at::ScalarType scalar_type_of(const Dtype& dtype);
 std::vector<std::int64_t> order_of(at::IntArrayRef sizes,
                                    at::IntArrayRef strides);
 
+/// An uninitialised vector on the CPU, which is about to be filled.
+at::Tensor vector_to_fill(std::int64_t length, at::ScalarType type);
+
 /// The same value, in tensors of its own.
 Value deep_copy(Value value);
 

@@ -36,8 +36,8 @@ Json Writer::encode(const Value& value, const std::string& path, int depth) {
     policies_[path] = *value.on_resize;
   }
   const auto* text = std::get_if<std::string>(&value.data);
-  if (text != nullptr && (value.tag == "bytes" || !is_utf8(*text))) {
-    return tagged("bytes", to_hex(*text));
+  if (text != nullptr && (value.tag == kBytesTag || !is_utf8(*text))) {
+    return tagged(kBytesTag, to_hex(*text));
   }
   Json node = encode_data(value, path, depth);
   if (value.tag.empty()) {
