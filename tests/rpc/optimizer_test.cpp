@@ -52,6 +52,41 @@ void step_down(const Agent& agent, const DistributedOptimizer& optimizer,
   optimizer.step(context.id());
 }
 
+TEST(DistributedOptimizer, ItsClippingServesEachGroupThatSetsNone) {
+  const Job job(2, ownership());
+  const auto a = job[0].remote<Tensor>(1, "leaf", at::zeros({1}));
+  const auto b = job[0].remote<Tensor>(1, "leaf", at::zeros({1}));
+  DistributedOptimizer optimizer({a}, SGD{.lr = 1}, {.max_grad_norm = 1});
+  optimizer.add_param_group({{b}, SGD{.lr = 1}, 2.5});
+  EXPECT_EQ(optimizer.num_groups(), 2);
+  const Tensor own = leaf_like(at::ones({1}));
+  const autograd::Context context(job[0]);
+  EXPECT_TRUE(optimizer.step(context).skipped);
+  context.backward({3 * a.to_here() + 4 * b.to_here() + 7 * own});
+  EXPECT_EQ(context.gradients().at(own).item<float>(), 7);
+  EXPECT_EQ(optimizer.step(context).grad_norm, 5);
+  EXPECT_NEAR(a.to_here().item<float>(), -0.6, 1e-5);
+  EXPECT_NEAR(b.to_here().item<float>(), -2, 1e-5);
+}
+
+TEST(RemoteModule, IsCalledLikeAModuleAndTakesSizes) {
+  struct Reshape {
+    static Tensor forward(const Tensor& x, const std::vector<int64_t>& sizes) {
+      return x.reshape(sizes);
+    }
+    static std::vector<Tensor> parameters(bool) { return {}; }
+    static void train(bool) {}
+  };
+  Functions functions;
+  add_module<Tensor(const Tensor&, const std::vector<int64_t>&)>(
+      functions, "reshape", [] { return std::make_shared<Reshape>(); });
+  const Job job(2, functions);
+  const RemoteModule reshape(job[0], job[0].size() - 1, "reshape");
+  EXPECT_EQ(reshape.owner().id, job[1].rank());
+  const Tensor expected = distinct({2, 3});
+  EXPECT_TRUE(reshape(distinct({6}), expected.sizes()).equal(expected));
+}
+
 TEST(DistributedOptimizer, EveryRuleOverThreeOwnersMatchesLocalTraining) {
   const Job job(3, ownership().add_rule(Lion{}));
   std::vector<AnyRule> rules{Lion{}};

@@ -13,6 +13,8 @@
 
 namespace costep::rpc::test {
 
+namespace wire = detail::wire;
+
 using namespace std::chrono_literals;
 using at::Tensor;
 using ::testing::AllOf;

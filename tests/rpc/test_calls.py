@@ -62,10 +62,15 @@ def test_mistakes_are_refused_at_the_caller():
         rpc.remote(1.5, own_name)
     with pytest.raises(UsageError, match="timeout"):
         rpc.rpc_sync(1, own_name, timeout=-2)
+    with pytest.raises(UsageError, match="number of seconds, but is a str"):
+        rpc.rpc_sync(1, own_name, timeout="5")
+    with pytest.raises(UsageError, match="number of seconds"):
+        rpc.shutdown(timeout="5")
     with pytest.raises(TypeError, match="callable"):
         rpc.rpc_sync(1, 3)
-    with pytest.raises(TypeError, match="tuple"):
-        rpc.rpc_sync(1, affine, args=torch.ones(2))
+    for args in (torch.ones(2), 3):
+        with pytest.raises(TypeError, match="tuple"):
+            rpc.rpc_sync(1, affine, args=args)
     with pytest.raises(TypeError, match="pickle"):
         rpc.rpc_sync(1, affine, (rpc.RRef(1), threading.Lock()))
     with pytest.raises(UsageError, match="already initialized"):
@@ -186,6 +191,12 @@ def test_async_execution_holds_no_thread():
         rpc.rpc_sync(1, not_a_future)
 
 
+def test_a_timeout_of_none_is_the_default():
+    rref = rpc.remote(1, own_name, timeout=None)
+    assert rref.to_here(None) == rpc.rpc_sync(1, own_name, timeout=None)
+    assert rref.rpc_async(timeout=None).upper().wait() == "WORKER1"
+
+
 def test_a_timeout_is_a_runtime_error():
     assert rpc.get_rpc_timeout() == 60
     event = rpc.remote(1, threading.Event)
@@ -229,6 +240,24 @@ def test_callbacks_may_all_wait_for_one_other_future():
         assert waiting.acquire(timeout=60)
     event.rpc_sync().set()
     assert torch.futures.wait_all(chains) == [True] * 8
+
+
+def test_callbacks_may_all_wait_for_what_is_queued_behind_them():
+    first, second = (rpc.remote(i, threading.Event) for i in (1, 2))
+    behind = second.rpc_async().wait().then(lambda done: done.value())
+    waiting = threading.Semaphore(0)
+
+    def block(_):
+        waiting.release()
+        return torch.futures.wait_all([behind])
+
+    chains = [first.rpc_async().wait().then(block) for _ in range(8)]
+    rpc.rpc_sync(3, set_event, (first,))
+    for _ in range(4):  # Every thread for callbacks is now taken.
+        assert waiting.acquire(timeout=60)
+    second.rpc_sync().set()
+    assert eventually(lambda: all(chain.done() for chain in chains))
+    assert torch.futures.wait_all(chains) == [[True]] * 8
 
 
 def set_event(event):

@@ -146,7 +146,7 @@ def test_a_worker_that_holds_the_gil_is_not_frozen():
 def interrupted(rank, size):
     init(rank, size)
     if rank == 1:
-        with pytest.raises(CommError, match="has shut down"):
+        with pytest.raises(CommError, match="without calling shutdown"):
             rpc.remote(0, threading.Event).rpc_sync(timeout=0).wait()
         return shutdown_names(0)
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()

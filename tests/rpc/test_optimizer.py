@@ -3,6 +3,7 @@ import resource
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -200,7 +201,8 @@ def test_an_owner_that_the_pass_never_reached_does_nothing():
     with autograd.context() as context_id:
         autograd.backward(context_id, [rrefs[2].to_here().sum()])
         optimizer.zero_grad()
-        optimizer.step(context_id)
+        with pytest.warns(UserWarning, match="no gradient"):
+            optimizer.step(context_id)
     assert [rref.to_here().item() for rref in rrefs] == [1, -1, 1]
     with pytest.raises(UsageError, match=f"context with id {context_id}"):
         optimizer.step(context_id)
@@ -214,7 +216,7 @@ def test_construction_raises_the_constructors_error():
         DistributedOptimizer(torch.optim.SGD, rrefs, lr=-1)
     with pytest.raises(TypeError, match=r"RRef\(param\)"):
         DistributedOptimizer(torch.optim.SGD, [torch.ones(1)])
-    with pytest.raises(UsageError, match="Python list, not a at::Tensor"):
+    with pytest.raises(UsageError, match="Python list, not a tensor"):
         DistributedOptimizer(torch.optim.SGD, [rpc.remote(1, list)])
     with pytest.raises(ValueError, match="empty"):
         DistributedOptimizer(torch.optim.SGD, [])
@@ -274,6 +276,17 @@ def call(module, x):
     return module(x)
 
 
+def test_a_step_without_any_gradient_warns():
+    module = rpc.RemoteModule("worker1", torch.nn.Linear, (2, 1))
+    params = module.remote_parameters()
+    optimizer = DistributedOptimizer(torch.optim.SGD, params)
+    too_early = module(torch.ones(2)).sum()
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [too_early])
+        with pytest.warns(UserWarning, match="inside the context"):
+            optimizer.step(context_id)
+
+
 def test_remote_module():
     module = rpc.RemoteModule("rank:1/cpu", torch.nn.BatchNorm1d, (2,))
     x = torch.randn(4, 2)
@@ -292,6 +305,11 @@ def test_remote_module():
     for refused in (module.parameters, parent.state_dict):
         with pytest.raises(UsageError, match="remote_parameters"):
             refused()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        parent.cpu()
+    with pytest.warns(UserWarning, match="does not reach .* 'worker1'"):
+        assert parent.half()[1].weight.dtype == torch.float16
     with pytest.raises(UsageError, match=r"nn\.Module"):
         rpc.RemoteModule("worker1", list)
 

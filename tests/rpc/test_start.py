@@ -1,6 +1,7 @@
 import functools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from costep import UsageError, rpc
-from tests.rpc.workers import init, run_job
+from tests.rpc.workers import eventually, init, run_job
 from tests.support import run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,6 +36,40 @@ def test_each_init_method_starts_again_after_shutdown(method, tmp_path):
         functools.partial(restart, method), 2, FILE=str(tmp_path / "store")
     )
     assert results == [["worker1"] * 3, ["worker0"] * 3]
+
+
+def start_twice(rank, size):
+    """Rank 1 stays away until one of two threads of rank 0 is refused."""
+    sign = Path(os.environ["FILE"])
+    if rank == 1:
+        assert eventually(sign.exists)
+        init(rank, size)
+    else:
+        with ThreadPoolExecutor(2) as threads:
+            starts = [threads.submit(init, rank, size) for _ in range(2)]
+            with pytest.raises(UsageError, match="thread ranks"):
+                next(as_completed(starts, 60)).result()
+            sign.touch()
+    name = neighbours_name(rank, size)
+    rpc.shutdown()
+    return name
+
+
+def test_a_second_thread_cannot_start_a_worker(tmp_path):
+    names = run_job(start_twice, 2, FILE=str(tmp_path / "sign"))
+    assert names == ["worker1", "worker0"]
+
+
+def flood_itself(rank, size):
+    init(rank, size, num_worker_threads=1, max_queued_bytes=4096)
+    futures = [rpc.rpc_async(rank, abs, (-i,)) for i in range(300)]
+    results = [future.wait() for future in futures]
+    rpc.shutdown()
+    return results
+
+
+def test_a_small_call_that_waits_for_room_lets_python_run():
+    assert run_job(flood_itself, 1) == [list(range(300))]
 
 
 def beside_a_group(order, rank, size):

@@ -61,7 +61,9 @@ class UnrulyNetwork {
     }
     void send(int peer, const detail::Packet& packet) override {
       if (!closed) {
-        network.add({rank, peer, detail::encode(packet, rank, nullptr)});
+        detail::Spares spares;
+        network.add(
+            {rank, peer, detail::encode(packet, rank, nullptr, spares)});
       }
     }
     void expel(int peer, const std::string&) override {
@@ -110,10 +112,11 @@ class UnrulyNetwork {
       listener->on_death(event.from, "has died");
     }
     detail::Decoder decoder;
+    detail::Spares spares;
     for (const std::string& frame : event.frames) {
       wire::Reader in(frame);
       const wire::FrameType type = wire::get_prefix(in).type;
-      if (auto packet = decoder.feed(type, in, nullptr)) {
+      if (auto packet = decoder.feed(type, in, nullptr, spares)) {
         listener->on_packet(event.from, std::move(*packet));
       }
     }

@@ -77,20 +77,26 @@ TEST(Wire, NestingIsLimited) {
               fails_with<Malformed>("nest"));
 }
 
+std::vector<std::string> frames_of(const Tensor& tensor) {
+  detail::Spares spares;
+  return detail::encode({.tensors = {tensor}}, 0, nullptr, spares);
+}
+
 std::optional<detail::Packet> feed(detail::Decoder& decoder,
                                    const std::vector<std::string>& frames) {
+  detail::Spares spares;
   std::optional<detail::Packet> packet;
   for (const std::string& frame : frames) {
     wire::Reader in(frame);
     const wire::FrameType type = wire::get_prefix(in).type;
-    packet = decoder.feed(type, in, nullptr);
+    packet = decoder.feed(type, in, nullptr, spares);
   }
   return packet;
 }
 
 TEST(Wire, OnlyAViewsBytesTravel) {
   const Tensor column = distinct({1000, 1000}).select(1, 7);
-  const auto frames = detail::encode({.tensors = {column}}, 0, nullptr);
+  const auto frames = frames_of(column);
   ASSERT_EQ(frames.size(), 1);
   EXPECT_LT(frames[0].size(), 4000 + 128);
   detail::Decoder decoder;
@@ -99,7 +105,7 @@ TEST(Wire, OnlyAViewsBytesTravel) {
 
 TEST(Wire, TheDecoderRecoversFromABrokenPacket) {
   const Tensor tensor = distinct({300, 300});
-  const auto frames = detail::encode({.tensors = {tensor}}, 0, nullptr);
+  const auto frames = frames_of(tensor);
   ASSERT_GT(frames.size(), 2);
   detail::Decoder decoder;
   EXPECT_THAT([&] { feed(decoder, {frames[1]}); },
@@ -110,6 +116,36 @@ TEST(Wire, TheDecoderRecoversFromABrokenPacket) {
               fails_with<Malformed>("longer"));
   EXPECT_FALSE(feed(decoder, {frames[0]}));
   EXPECT_TRUE(feed(decoder, frames)->tensors.at(0).equal(tensor));
+}
+
+TEST(Spares, MemoryIsLentAgainOnlyOnceItsTensorIsDead) {
+  constexpr size_t kBytes = 3 << 20;
+  auto spares = std::make_shared<detail::Spares>();
+  c10::Storage first = spares->storage(kBytes);
+  const c10::Storage second = spares->storage(kBytes);
+  const void* address = first.data();
+  EXPECT_NE(second.data(), address);
+  std::memset(first.mutable_data(), 7, kBytes);
+  first = {};
+  const c10::Storage third = spares->storage(kBytes - 5);
+  EXPECT_EQ(third.data(), address);
+  EXPECT_EQ(third.nbytes(), kBytes - 5);
+  spares->trim(detail::Clock::time_point::max());
+  spares.reset();
+  EXPECT_EQ(static_cast<const char*>(third.data())[kBytes - 6], 7);
+}
+
+TEST(Wire, RecycledFramesCarryNothingOver) {
+  detail::Spares spares;
+  detail::Decoder decoder;
+  for (const int64_t length : {100'000, 70'001, 130'000}) {
+    const Tensor tensor = distinct({length}) + length;
+    auto frames = detail::encode({.tensors = {tensor}}, 0, nullptr, spares);
+    EXPECT_TRUE(feed(decoder, frames)->tensors.at(0).equal(tensor));
+    for (std::string& frame : frames) {
+      spares.recycle(std::move(frame));
+    }
+  }
 }
 
 TEST(Wire, ATensorThatCannotBeMadeFailsOnlyItsPacket) {

@@ -26,28 +26,56 @@ using Address = std::variant<int, std::string>;
 // PyTorch's way to ask for the default.
 constexpr double kUnsetTimeout = -1;
 
-Destination::Timeout timeout_of(double seconds) {
+/// Needs the GIL. Empty for the default.
+Destination::Timeout timeout_of(py::handle timeout) {
+  const double seconds =
+      timeout.is_none() ? kUnsetTimeout : PyFloat_AsDouble(timeout.ptr());
+  if (PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    detail::refuse("a timeout must be a number of seconds, but is a ",
+                   Py_TYPE(timeout.ptr())->tp_name);
+  }
   return seconds == kUnsetTimeout ? Destination::Timeout()
                                   : rpc::Seconds(seconds);
 }
 
-Destination destination(const Address& to, double timeout) {
+Destination destination(const Address& to, Destination::Timeout timeout = {}) {
   return std::visit(
-      [&](const auto& worker) {
-        return Destination(worker, timeout_of(timeout));
-      },
-      to);
+      [&](const auto& worker) { return Destination(worker, timeout); }, to);
+}
+
+/// Whether to send it takes less time than to hand the GIL over and back, and
+/// touches neither a graph nor a reference.
+bool is_slight(const Message& request) {
+  constexpr size_t kMostBytes = 16 << 10;
+  size_t bytes = request.body.size();
+  for (const at::Tensor& tensor : request.tensors) {
+    if (!tensor.is_cpu() || tensor.layout() != at::kStrided) {
+      return false;
+    }
+    bytes += tensor.numel() * tensor.itemsize();
+  }
+  return bytes <= kMostBytes && request.references.empty() &&
+         !rpc::detail::Scope::context_of_thread();
 }
 
 template <auto start>
-auto start_call(const Worker& worker, const Address& to, double timeout,
+auto start_call(const Worker& worker, const Address& to, py::handle timeout,
                 const std::optional<std::string>& native, py::tuple call) {
+  const Destination where = destination(to, timeout_of(timeout));
   Message request =
       native ? native_request(*native, call) : python_request(call);
+  if constexpr (std::same_as<decltype(start), decltype(&rpc::detail::call)>) {
+    if (is_slight(request)) {
+      if (auto outcome = worker.core().calls().try_start(where, request)) {
+        return outcome;
+      }
+    }
+  }
   // Outlives the release, as dropping a Python tensor needs the GIL.
   const std::vector<at::Tensor> tensors = request.tensors;
   const py::gil_scoped_release no_gil;
-  return start(worker.core(), destination(to, timeout), std::move(request));
+  return start(worker.core(), where, std::move(request));
 }
 
 void translate_remote_errors() {
@@ -110,7 +138,11 @@ void bind_worker(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init<const std::string&, const Rendezvous&, AgentOptions>())
       .def("start", &Worker::start)
-      .def("shutdown", &Worker::shutdown)
+      .def("shutdown",
+           [](Worker& self, bool graceful, py::handle timeout) {
+             self.shutdown(graceful,
+                           timeout_of(timeout).value_or(rpc::Seconds()));
+           })
       .def("call", &start_call<rpc::detail::call>)
       .def("remote", &start_call<rpc::detail::call_remote>)
       .def("own",
@@ -122,7 +154,7 @@ void bind_worker(py::module_& module) {
            [](const Worker& self, const std::optional<Address>& worker) {
              const auto& core = self.core();
              const WorkerInfo& info =
-                 core.workers()[worker ? core.rank_of(destination(*worker, 0))
+                 core.workers()[worker ? core.rank_of(destination(*worker))
                                        : core.rank()];
              return std::pair(info.name, info.id);
            })
@@ -133,16 +165,19 @@ void bind_worker(py::module_& module) {
       });
 }
 
+void await(const Outcome& outcome) {
+  if (!outcome.done()) {
+    const py::gil_scoped_release no_gil;
+    outcome.wait();
+  }
+}
+
 void bind_outcome(py::module_& module) {
   py::class_<Outcome, std::shared_ptr<Outcome>>(module, "Outcome")
-      .def(
-          "wait", [](const Outcome& self) { self.wait(); }, NoGil())
+      .def("wait", &await)
       .def("take",
            [](Outcome& self) {
-             if (!self.done()) {
-               const py::gil_scoped_release no_gil;
-               self.wait();
-             }
+             await(self);
              const Message result = std::move(self.get());
              Unpacker in(result);
              return unpack_object(in);
@@ -170,19 +205,19 @@ void bind_reference(py::module_& module) {
              return std::pair(self.owner().name, self.owner().id);
            })
       .def("local_value",
-           [](Reference& self, double timeout) {
+           [](Reference& self, py::handle timeout) {
+             const auto limit = timeout_of(timeout);
              if (!self.is_owner() || !self.ready().done()) {
                const py::gil_scoped_release no_gil;
-               self.local_value(timeout_of(timeout));
+               self.local_value(limit);
              }
              return object_of(self.local_value());
            })
-      .def(
-          "fetch",
-          [](Reference& self, double timeout) {
-            return self.fetch(timeout_of(timeout), /*for_python=*/true);
-          },
-          NoGil());
+      .def("fetch", [](Reference& self, py::handle timeout) {
+        const auto limit = timeout_of(timeout);
+        const py::gil_scoped_release no_gil;
+        return self.fetch(limit, /*for_python=*/true);
+      });
 }
 
 }  // namespace

@@ -125,8 +125,16 @@ void bind_owners(py::module_& module) {
       .def("step",
            [](const Owners& self, int64_t context_id, py::list groups) {
              const auto settings = from_python<Owners::Settings>(groups);
-             const py::gil_scoped_release no_gil;
-             return self.step(context_id, settings);
+             const StepResult result = [&] {
+               const py::gil_scoped_release no_gil;
+               return self.step(context_id, settings);
+             }();
+             if (result.skipped &&
+                 PyErr_WarnEx(PyExc_UserWarning, rpc::detail::kNoGradients,
+                              1) != 0) {
+               throw py::error_already_set();
+             }
+             return result.grad_norm;
            })
       .def("zero_grad",
            [](const Owners& self, int64_t context_id) {

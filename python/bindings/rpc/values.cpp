@@ -16,7 +16,7 @@ using rpc::detail::Message;
 using rpc::detail::Packer;
 using rpc::detail::Reference;
 using rpc::detail::Unpacker;
-using rpc::wire::Tag;
+using rpc::detail::wire::Tag;
 
 thread_local const Message* unpickling = nullptr;
 
@@ -39,7 +39,7 @@ py::object unpickle(const Message& message, std::string_view bytes) {
 }
 
 void pack_nested(Packer& out, py::handle object, uint32_t nesting) {
-  if (nesting > rpc::wire::kMaxNesting) {
+  if (nesting > rpc::detail::wire::kMaxNesting) {
     detail::refuse("cannot send: containers nest more than 64 deep");
   }
   if (object.is_none()) {

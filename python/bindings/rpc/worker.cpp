@@ -35,7 +35,8 @@ void respond_later(const std::shared_ptr<Responder>& responder,
                    py::handle future) {
   if (!py::hasattr(future, "add_done_callback")) {
     detail::refuse("an async_execution function must return a Future, but ",
-                   "returned a ", Py_TYPE(future.ptr())->tp_name);
+                   "returned an object of type ",
+                   Py_TYPE(future.ptr())->tp_name);
   }
   future.attr("add_done_callback")(
       py::cpp_function([responder](py::handle done) {
@@ -117,7 +118,8 @@ Worker::Worker(const std::string& name, const detail::Rendezvous& rendezvous,
   glue();  // Imported now, rather than by the first call to arrive.
   options.interrupt = signal_check();
   rpc::Functions functions;
-  functions.add_handler(std::string(rpc::detail::kPython), serve_python);
+  rpc::detail::Registry::of(functions).add(std::string(rpc::detail::kPython),
+                                           serve_python);
   add_python_optimizers(functions);
   rpc::detail::Binding binding{with_thread_state(), describe_error,
                                capture_error};
@@ -128,10 +130,10 @@ Worker::Worker(const std::string& name, const detail::Rendezvous& rendezvous,
 
 void Worker::start() { agent_ = new rpc::Agent(core_); }
 
-void Worker::shutdown(bool graceful, double timeout) {
+void Worker::shutdown(bool graceful, rpc::Seconds timeout) {
   try {
     const py::gil_scoped_release no_gil;
-    core_->shutdown(graceful, rpc::Seconds(timeout));
+    core_->shutdown(graceful, timeout);
   } catch (const UsageError&) {
     throw;  // Refused: the agent runs on.
   } catch (...) {

@@ -14,7 +14,7 @@ class Worker {
          rpc::AgentOptions options);
 
   void start();
-  void shutdown(bool graceful, double timeout);
+  void shutdown(bool graceful, rpc::Seconds timeout);
 
   rpc::detail::Core& core() const { return *core_; }
 

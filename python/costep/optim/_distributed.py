@@ -118,7 +118,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         **kwargs: Any,
     ) -> None:
         if not isinstance(optimizer_class, type):
-            raise TypeError(f"expected a class, but got {optimizer_class!r}")
+            raise TypeError(
+                "expected a class, such as torch.optim.SGD, but got an object "
+                f"of type {type(optimizer_class).__name__}"
+            )
         twin = native_twin_of(optimizer_class)
         self._rule: _NativeRule | _PythonRule = (
             _NativeRule(twin, args, kwargs)

@@ -19,9 +19,11 @@ def _request(
     args: Iterable[Any] | None,
     kwargs: Mapping[str, Any] | None,
 ) -> tuple[str | None, tuple[Any, ...]]:
-    if isinstance(args, torch.Tensor):
-        raise TypeError("args must be a tuple, such as (tensor,)")
-    args = () if args is None else tuple(args)
+    if args is None:
+        args = ()
+    elif isinstance(args, torch.Tensor) or not hasattr(args, "__iter__"):
+        raise TypeError("args must be a tuple, such as (value,)")
+    args = tuple(args)
     if callable(func):
         return None, (func, args, dict(kwargs) if kwargs else {}, None)
     if not isinstance(func, str):
@@ -39,14 +41,15 @@ def rpc_sync(
     func: _Function,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> Any:
     """Calls `func` on worker `to`, which may be this one, for its result.
 
     `func` is any picklable callable, or the name of a C++ function that the
     worker has registered. It runs in the caller's grad mode, and what it raises
-    is raised here. `timeout` is in seconds, and 0 means none. A timeout or a
-    dead worker raises `CommError`, which is a `RuntimeError`.
+    is raised here. `timeout` is in seconds; 0 means no limit, and None the
+    worker's `rpc_timeout`. A timeout or a dead worker raises `CommError`, which
+    is a `RuntimeError`.
     """
     request = _request(func, args, kwargs)
     return current().call(address(to), timeout, *request).take()
@@ -57,7 +60,7 @@ def rpc_async(
     func: _Function,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> torch.futures.Future[Any]:
     """Starts a call as `rpc_sync` does, and returns the result's future.
 
@@ -73,7 +76,7 @@ def remote(
     func: _Function,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    timeout: float = UNSET_TIMEOUT,
+    timeout: float | None = UNSET_TIMEOUT,
 ) -> RRef[Any]:
     """Starts a call whose result stays on worker `to`, and refers to it.
 

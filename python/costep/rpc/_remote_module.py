@@ -1,5 +1,6 @@
 """A module that lives on another worker."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -132,6 +133,19 @@ class RemoteModule(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.on}/{self.device}"
+
+    def _apply(
+        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> "RemoteModule":
+        # A parent's conversion comes here. To raise would leave it half done.
+        types = torch.float16, torch.float32
+        if any(fn(torch.empty(1, dtype=t)).dtype != t for t in types):
+            warnings.warn(
+                f"the new dtype does not reach the module on {self.on!r}; "
+                "convert it with get_module_rref().remote().to(dtype)",
+                stacklevel=2,
+            )
+        return self
 
     # Each of these would act on the empty local shell, and seem to succeed.
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

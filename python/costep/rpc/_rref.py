@@ -44,21 +44,21 @@ class RRef(Generic[_T]):
         """The value itself, once it is made. Only the owner may ask."""
         return cast(_T, self._reference.local_value(UNSET_TIMEOUT))
 
-    def to_here(self, timeout: float = UNSET_TIMEOUT) -> _T:
+    def to_here(self, timeout: float | None = UNSET_TIMEOUT) -> _T:
         """A copy of the value, once it is made; on the owner, the value."""
         if self._reference.is_owner():
             return cast(_T, self._reference.local_value(timeout))
         return cast(_T, self._reference.fetch(timeout).take())
 
-    def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
+    def rpc_sync(self, timeout: float | None = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods call the value's, and return their results."""
         return _Proxy(lambda *call: self._call(timeout, call).take())
 
-    def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
+    def rpc_async(self, timeout: float | None = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods call the value's, and return futures."""
         return _Proxy(lambda *call: Future(self._call(timeout, call)))
 
-    def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
+    def remote(self, timeout: float | None = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods call the value's, and return references."""
         owner = self._reference.owner()[1]
         return _Proxy(
@@ -86,7 +86,9 @@ class RRef(Generic[_T]):
                 "backward on another worker's value needs dist_autograd_ctx_id"
             )
 
-    def _call(self, timeout: float, call: tuple[Any, ...]) -> _rpc.Outcome:
+    def _call(
+        self, timeout: float | None, call: tuple[Any, ...]
+    ) -> _rpc.Outcome:
         owner = self._reference.owner()[1]
         return current().call(owner, timeout, None, (self, *call))
 

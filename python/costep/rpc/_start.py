@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -10,6 +11,11 @@ from costep import _rpc
 from costep._errors import UsageError
 from costep.rpc._options import BackendType, RpcBackendOptions
 from costep.rpc._worker import State, current
+
+_ONE_A_PROCESS = (
+    "RPC is already initialized. A Python process is one worker, so workers "
+    "cannot be thread ranks"
+)
 
 
 def _given(value: int | None, variable: str) -> int | None:
@@ -74,8 +80,21 @@ def init_rpc(
         )
     if not isinstance(name, str) or not name:
         raise UsageError(f"a worker needs a name, but got {name!r}")
+    if not State.starting.acquire(blocking=False):
+        raise UsageError(_ONE_A_PROCESS)
+    try:
+        _join(name, options, rank, world_size)
+    finally:
+        State.starting.release()
+
+
+def _join(
+    name: str, options: RpcBackendOptions, rank: int, world_size: int | None
+) -> None:
     if State.worker is not None:
-        raise UsageError("RPC is already initialized; call shutdown first")
+        raise UsageError(
+            f"{_ONE_A_PROCESS}; to start anew, call shutdown first"
+        )
     native = options._native()
     State.rendezvous = _rendezvous(
         options, _given(rank, "RANK"), _given(world_size, "WORLD_SIZE")
@@ -85,7 +104,7 @@ def init_rpc(
     worker.start()
 
 
-def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+def shutdown(graceful: bool = True, timeout: float | None = 0) -> None:
     """Ends this worker. `init_rpc` may then be called again.
 
     If `graceful`, it serves until every living worker has called this and no
@@ -112,6 +131,7 @@ def _leave() -> None:
 
 def _forget() -> None:
     """A forked child has none of the worker's threads."""
+    State.starting = threading.Lock()
     if State.worker is not None:
         _inherited.append(State.worker)
         State.worker = None

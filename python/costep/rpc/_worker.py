@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import threading
 from typing import NamedTuple
 
 from costep import _rpc
@@ -35,6 +36,7 @@ class State:
     """What `init_rpc` sets."""
 
     worker: _rpc.Worker | None = None
+    starting = threading.Lock()
     rpc_timeout = 0.0
     # Outlives the worker: this process may serve the store, and a faster peer
     # may already be using it to start again.

@@ -45,6 +45,7 @@ class Agent {
         const c10::intrusive_ptr<c10d::Store>& store, int rank, int world_size,
         const AgentOptions& options = {});
 
+  /// For the bindings.
   explicit Agent(std::shared_ptr<detail::Core> core);
 
   Agent(const Agent&) = delete;
@@ -60,13 +61,20 @@ class Agent {
   /// of zero means none.
   void shutdown(bool graceful = true, Seconds timeout = {});
 
+  /// This worker's rank, and the number of workers.
+  int rank() const { return worker_info().id; }
+  int size() const { return static_cast<int>(workers().size()); }
+
+  /// The name and rank of this worker, of another, and of all in rank order.
   const WorkerInfo& worker_info() const;
   const WorkerInfo& worker_info(const Destination& worker) const;
   const std::vector<WorkerInfo>& workers() const;
 
+  /// Counts what this worker holds.
   Statistics statistics() const;
 
-  /// Calls `function` on a worker, which may be this one, and waits.
+  /// Calls `function` on a worker, which may be this one, and waits. Name the
+  /// `Result` to get it: by default it is dropped.
   template <class Result = void, class... Args>
   Result rpc_sync(const Destination& to, std::string_view function,
                   const Args&... args) const {

@@ -4,8 +4,8 @@
 //
 //     autograd::Context context(agent);
 //     Tensor loss = agent.rpc_sync<Tensor>("server", "forward", x).sum();
-//     autograd::backward(agent, context.id(), {loss});
-//     optimizer.step(context.id());
+//     context.backward({loss});
+//     optimizer.step(context);
 
 #include <cstdint>
 #include <memory>
@@ -24,7 +24,9 @@ namespace costep::autograd {
 /// do the calls that they make. It collects the gradients on every worker.
 class Context {
  public:
-  explicit Context(const rpc::Agent& agent);
+  [[nodiscard]] explicit Context(const rpc::Agent& agent);
+
+  /// For the bindings.
   explicit Context(rpc::detail::Core& core);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -33,11 +35,17 @@ class Context {
   /// Names the context on every worker.
   uint64_t id() const { return id_; }
 
+  /// backward() and get_gradients() below, in this context.
+  void backward(const std::vector<at::Tensor>& roots,
+                bool retain_graph = false) const;
+  Gradients gradients() const;
+
   /// Frees the context on every worker that it reached. Call it, or let the
   /// object die, on the thread that made it.
   void close();
 
  private:
+  std::shared_ptr<rpc::detail::Core> core_;
   uint64_t id_;
   std::shared_ptr<rpc::detail::Context> context_;
   std::weak_ptr<rpc::detail::Context> outer_;

@@ -8,6 +8,7 @@
 //   RRef<T>                                  RRef
 //   std::optional                            None or the value
 //   std::vector                              list
+//   at::IntArrayRef, going out               list
 //   std::tuple, std::pair                    tuple
 //   std::map, std::unordered_map             dict
 //   a struct with `auto fields()`            tuple
@@ -36,16 +37,19 @@ template <class T>
 void pack(Packer& out, const T& value) {
   if constexpr (std::convertible_to<const T&, std::string_view>) {
     out.text(value);
+  } else if constexpr (std::same_as<T, at::IntArrayRef>) {
+    pack(out, value.vec());
   } else {
     static_assert(Packable<T>,
-                  "costep/rpc/codec.h lists the types that travel");
+                  "this type cannot travel; give it fields(), or see codec.h");
     Codec<T>::pack(out, value);
   }
 }
 
 template <class T>
 T unpack(Unpacker& in) {
-  static_assert(Packable<T>, "costep/rpc/codec.h lists the types that travel");
+  static_assert(Packable<T>,
+                "this type cannot travel; give it fields(), or see codec.h");
   return Codec<T>::unpack(in);
 }
 

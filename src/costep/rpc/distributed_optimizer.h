@@ -23,8 +23,12 @@ struct RemoteParamGroup {
   bool master_weights = false;
 };
 
-/// The options of a DistributedOptimizer that belong to no group.
+/// The options of a DistributedOptimizer that belong to no rule.
 struct DistributedOptimizerOptions {
+  /// These two apply to each group that does not set its own.
+  std::optional<double> max_grad_norm;
+  bool master_weights = false;
+
   /// Updates without locks or copies, so that concurrent trainers may overwrite
   /// each other's updates and read weights that are being written.
   bool hogwild = false;
@@ -50,14 +54,21 @@ class DistributedOptimizer {
       const DistributedOptimizerOptions& options = {});
 
   /// Updates each parameter that has a gradient in the context, on all owners
-  /// at once. If some fail it names each, and the others have still stepped.
+  /// at once. If some fail it names each, and the others have still stepped. If
+  /// no owner has a gradient it warns, and the result says `skipped`.
   StepResult step(uint64_t context_id) const;
+  StepResult step(const autograd::Context& context) const {
+    return step(context.id());
+  }
 
   /// Drops the parameters' gradients from the context. A new context has none.
   void zero_grad(uint64_t context_id) const;
 
   /// Adds parameters. The state of the others passes through this worker.
   void add_param_group(const RemoteParamGroup& group);
+
+  /// The number of parameter groups.
+  std::size_t num_groups() const { return groups_.size(); }
 
   /// As in Optimizer. New options reach the owners with the next step.
   void set_options(std::size_t group, const OptionMap& changes);
@@ -82,7 +93,7 @@ class DistributedOptimizer {
                std::vector<NamedTensors> states);
   std::size_t checked(std::size_t group) const;
 
-  bool hogwild_;
+  DistributedOptimizerOptions options_;
   References params_;
   std::vector<ParamGroup> groups_;  // Only their options.
   std::shared_ptr<const rpc::detail::Owners> owners_;

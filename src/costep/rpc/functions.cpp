@@ -4,50 +4,50 @@
 
 #include "costep/rpc/core/builtins.h"
 
-namespace costep::rpc {
+namespace costep::rpc::detail {
 
-Functions& Functions::add_handler(std::string name, detail::Handler handler) {
+Registry& Registry::of(Functions& functions) { return functions.registry_; }
+
+void Registry::add(std::string name, Handler handler) {
   if (handlers_.contains(name)) {
-    detail::refuse("a function named '", name, "' is already registered");
+    refuse("a function named '", name, "' is already registered");
   }
   handlers_.emplace(std::move(name), std::move(handler));
-  return *this;
 }
 
-Functions& Functions::add_rule(const AnyRule& rule) {
+void Registry::add_rule(const AnyRule& rule) {
   if (std::ranges::count(AnyRule::names(), rule.name()) > 0 ||
       !rules_.emplace(rule.name(), rule).second) {
-    detail::refuse("there already is a rule named '", rule.name(), "'");
+    refuse("there already is a rule named '", rule.name(), "'");
   }
-  return *this;
 }
 
-AnyRule Functions::find_rule(std::string_view name) const {
+AnyRule Registry::find_rule(std::string_view name) const {
   if (const auto found = rules_.find(name); found != rules_.end()) {
     return found->second;
   }
   if (std::ranges::count(AnyRule::names(), name) == 0) {
-    detail::refuse("this worker has no rule named '", name,
-                   "'; register it with Functions::add_rule");
+    refuse("this worker has no rule named '", name,
+           "'; register it with Functions::add_rule");
   }
   return AnyRule::named(name);
 }
 
-const detail::Handler& Functions::find(std::string_view name) const {
+const Handler& Registry::find(std::string_view name) const {
   if (const auto found = handlers_.find(name); found != handlers_.end()) {
     return found->second;
   }
   std::string known;
   for (const auto& [other, handler] : handlers_) {
-    if (!detail::is_builtin(other) && other != detail::kPython) {
+    if (!is_builtin(other) && other != kPython) {
       known += (known.empty() ? "" : ", ") + other;
     }
   }
-  detail::refuse(name == detail::kPython
-                     ? "a C++ worker cannot run a Python callable; pass the "
-                       "name of a registered function"
-                     : c10::str("no function is registered as '", name, "'"),
-                 " (registered: ", known.empty() ? "none" : known, ")");
+  refuse(name == kPython
+             ? "a C++ worker cannot run a Python callable; pass the "
+               "name of a registered function"
+             : c10::str("no function is registered as '", name, "'"),
+         " (registered: ", known.empty() ? "none" : known, ")");
 }
 
-}  // namespace costep::rpc
+}  // namespace costep::rpc::detail

@@ -16,6 +16,7 @@
 namespace costep::rpc {
 
 class Agent;
+class Functions;
 
 namespace detail {
 
@@ -101,6 +102,26 @@ Handler make_handler(std::function<Result(Parameters...)> function) {
   };
 }
 
+/// What Functions holds.
+class Registry {
+ public:
+  static Registry& of(Functions& functions);
+
+  /// Registers a function that unpacks its own arguments.
+  void add(std::string name, Handler handler);
+  void add_rule(const AnyRule& rule);
+
+  /// Throws a UsageError that lists the known names if `name` is not one.
+  const Handler& find(std::string_view name) const;
+
+  /// The added or built-in rule called `name`.
+  AnyRule find_rule(std::string_view name) const;
+
+ private:
+  std::map<std::string, Handler, std::less<>> handlers_;
+  std::map<std::string, AnyRule, std::less<>> rules_;
+};
+
 }  // namespace detail
 
 /// The functions that a worker serves, by name.
@@ -112,27 +133,25 @@ class Functions {
   /// run concurrently.
   template <class Function>
   Functions& add(std::string name, Function function) {
-    return add_handler(
-        std::move(name),
-        detail::make_handler(std::function(std::move(function))));
+    static_assert(
+        requires { std::function(std::move(function)); },
+        "a function needs one signature: name each parameter's type");
+    registry_.add(std::move(name),
+                  detail::make_handler(std::function(std::move(function))));
+    return *this;
   }
 
   /// Lets DistributedOptimizers use a rule of your own on this worker. Only the
   /// rule's type matters: each optimizer brings its options.
-  Functions& add_rule(const AnyRule& rule);
-
-  /// The added or built-in rule called `name`.
-  AnyRule find_rule(std::string_view name) const;
-
-  /// Registers a function that unpacks its own arguments.
-  Functions& add_handler(std::string name, detail::Handler handler);
-
-  /// Throws a UsageError that lists the known names if `name` is not one.
-  const detail::Handler& find(std::string_view name) const;
+  Functions& add_rule(const AnyRule& rule) {
+    registry_.add_rule(rule);
+    return *this;
+  }
 
  private:
-  std::map<std::string, detail::Handler, std::less<>> handlers_;
-  std::map<std::string, AnyRule, std::less<>> rules_;
+  friend class detail::Registry;
+
+  detail::Registry registry_;
 };
 
 }  // namespace costep::rpc

@@ -18,6 +18,9 @@ std::exception_ptr Outcome::error() const {
 }
 
 bool Outcome::wait(double limit) const {
+  if (done() || (core_ && core_->spinner().spin([&] { return done(); }))) {
+    return true;
+  }
   std::unique_lock lock(mutex_);
   return wait_until(finished_, lock, after(Seconds(limit)),
                     core_ ? &core_->options().interrupt : nullptr,

@@ -75,6 +75,7 @@ class Future {
   explicit Future(std::shared_ptr<detail::Outcome> outcome)
       : outcome_(std::move(outcome)) {}
 
+  /// Whether wait() would return or throw at once.
   bool done() const { return outcome_->done(); }
 
   /// Blocks, then returns the result or throws the error.

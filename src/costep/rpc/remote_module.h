@@ -17,6 +17,10 @@ void add_module_methods(Functions& functions, const std::string& name,
   using Self = RRef<Module>;
   functions.add(name + ".forward",
                 [](const Self& self, Inputs... inputs) -> Result {
+                  static_assert(
+                      requires { self.local_value()->forward(inputs...); },
+                      "give the signature of forward, as in "
+                      "add_module<Tensor(Tensor, Tensor)>");
                   return self.local_value()->forward(inputs...);
                 });
   functions.add(name + ".train", [](const Self& self, bool on) {
@@ -67,6 +71,15 @@ class RemoteModule {
     module_->wait_until_made();
   }
 
+  /// The worker that has the module.
+  const WorkerInfo& owner() const { return module_->owner(); }
+
+  /// Calls the module's `forward`: the first two wait for the result.
+  template <class... Inputs>
+  at::Tensor operator()(const Inputs&... inputs) const {
+    return forward(inputs...);
+  }
+
   template <class Result = at::Tensor, class... Inputs>
   Result forward(const Inputs&... inputs) const {
     return forward_async<Result>(inputs...).wait();
@@ -82,6 +95,7 @@ class RemoteModule {
     return call<std::vector<RRef<at::Tensor>>>(".parameters", recurse).wait();
   }
 
+  /// Sets the mode of the module.
   void train(bool on = true) const { call<void>(".train", on).wait(); }
   void eval() const { train(false); }
 

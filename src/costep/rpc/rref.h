@@ -41,6 +41,7 @@ class RRef {
   explicit RRef(std::shared_ptr<detail::Reference> reference)
       : reference_(std::move(reference)) {}
 
+  /// The worker that holds the value.
   const WorkerInfo& owner() const { return reference_->owner(); }
   const std::string& owner_name() const { return owner().name; }
   bool is_owner() const { return reference_->is_owner(); }
@@ -48,7 +49,8 @@ class RRef {
   /// Whether the owner has told this worker that it knows of this reference.
   bool confirmed_by_owner() const { return reference_->confirmed(); }
 
-  /// The value itself, once it is made. Only the owner may ask.
+  /// The value itself, once it is made. Only the owner may ask. It lives as
+  /// long as some reference to it does.
   T& local_value() const { return reference_->local_value().template as<T>(); }
 
   /// A copy of the value, once it is made. The owner's own copy is shallow.
@@ -85,6 +87,7 @@ class RRef {
     return reference_->id() == other.reference_->id();
   }
 
+  /// For the library's own use.
   const std::shared_ptr<detail::Reference>& reference() const {
     return reference_;
   }

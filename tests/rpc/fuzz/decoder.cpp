@@ -8,7 +8,7 @@
 
 namespace {
 
-using namespace costep::rpc::wire;
+using namespace costep::rpc::detail::wire;
 
 // Larger arrays are discarded, as when the receiver is out of memory.
 constexpr uint64_t kLargestAllocation = 1 << 16;

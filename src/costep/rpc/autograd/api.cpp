@@ -11,9 +11,19 @@ using rpc::detail::Scope;
 
 Context::Context(const rpc::Agent& agent) : Context(core_of(agent)) {}
 
-Context::Context(rpc::detail::Core& core) : context_(core.contexts().open()) {
+Context::Context(rpc::detail::Core& core)
+    : core_(core.shared_from_this()), context_(core.contexts().open()) {
   id_ = context_->id();
   outer_ = std::exchange(Scope::context_of_thread(), context_);
+}
+
+void Context::backward(const std::vector<at::Tensor>& roots,
+                       bool retain_graph) const {
+  rpc::detail::backward(*core_, id_, roots, retain_graph);
+}
+
+Gradients Context::gradients() const {
+  return rpc::detail::gradients_of(*core_, id_);
 }
 
 void Context::close() {
@@ -21,7 +31,7 @@ void Context::close() {
     if (Scope::context_of_thread() == context) {
       Scope::context_of_thread() = outer_.lock();
     }
-    context->core().contexts().forget(id_);
+    core_->contexts().forget(id_);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <unordered_map>
 
-namespace costep::autograd {
+namespace costep::rpc::detail {
 
 /// Hashes and compares tensors by identity.
 struct ByIdentity {
@@ -17,8 +17,13 @@ struct ByIdentity {
   }
 };
 
+}  // namespace costep::rpc::detail
+
+namespace costep::autograd {
+
 /// The gradient of each leaf.
 using Gradients =
-    std::unordered_map<at::Tensor, at::Tensor, ByIdentity, ByIdentity>;
+    std::unordered_map<at::Tensor, at::Tensor, rpc::detail::ByIdentity,
+                       rpc::detail::ByIdentity>;
 
 }  // namespace costep::autograd

@@ -31,7 +31,7 @@ void serve_fetch(Agent&, Unpacker& in,
 }  // namespace
 
 void add_builtins(Functions& functions) {
-  functions.add_handler(std::string(kFetch), serve_fetch);
+  Registry::of(functions).add(std::string(kFetch), serve_fetch);
   add_backward_builtins(functions);
   add_optimizer_builtins(functions);
   add_checkpoint_builtins(functions);

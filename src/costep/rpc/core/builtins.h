@@ -2,11 +2,9 @@
 
 #include <string_view>
 
-namespace costep::rpc {
+#include "costep/rpc/functions.h"
 
-class Functions;
-
-namespace detail {
+namespace costep::rpc::detail {
 
 /// Runs a pickled callable. Only Python workers have it.
 inline constexpr std::string_view kPython = "<python>";
@@ -22,5 +20,4 @@ inline bool is_builtin(std::string_view name) {
 /// Registers the functions that every worker serves.
 void add_builtins(Functions& functions);
 
-}  // namespace detail
-}  // namespace costep::rpc
+}  // namespace costep::rpc::detail

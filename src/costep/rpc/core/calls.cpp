@@ -49,6 +49,17 @@ Seconds Calls::limit(Destination::Timeout timeout) const {
 std::shared_ptr<Outcome> Calls::start(
     const Destination& to, Message request,
     const std::shared_ptr<Reference>& result) {
+  return launch(to, request, result, /*may_wait=*/true);
+}
+
+std::shared_ptr<Outcome> Calls::try_start(const Destination& to,
+                                          Message& request) {
+  return launch(to, request, {}, /*may_wait=*/false);
+}
+
+std::shared_ptr<Outcome> Calls::launch(const Destination& to, Message& request,
+                                       const std::shared_ptr<Reference>& result,
+                                       bool may_wait) {
   const int peer = core_.rank_of(to);
   core_.check_running();
   const Scope scope = Scope::current();
@@ -65,11 +76,13 @@ std::shared_ptr<Outcome> Calls::start(
   }
 
   const uint16_t lane = lane_of(call.function, scope.depth).key();
-  const auto credit = window_.enter(peer, lane, weight_of(request),
-                                    call.deadline, core_.options().interrupt);
+  const auto credit =
+      window_.enter(peer, lane, weight_of(request),
+                    may_wait ? call.deadline : Clock::time_point::min(),
+                    core_.options().interrupt);
   if (!credit) {
     outcome->fail(timeout_of(call, "its queue stayed full"));
-    return outcome;
+    return may_wait ? outcome : nullptr;
   }
   Packet packet{{.kind = wire::Kind::kRequest,
                  .grad_enabled = scope.grad_enabled,
@@ -178,10 +191,10 @@ std::exception_ptr Calls::timeout_of(const Call& call,
   const std::string what = call.function == kPython  ? "a call"
                            : call.function == kFetch ? "to_here()"
                                                      : call.function;
-  return std::make_exception_ptr(TimeoutError(
-      c10::str("RPC timeout: ", call.result ? "remote() of " : "", what, " on ",
-               core_.label(call.peer), " timed out after ", call.limit.count(),
-               " s: ", symptom)));
+  return std::make_exception_ptr(TimeoutError(c10::str(
+      "RPC timeout: ", call.result ? "remote() of " : "", what, " on ",
+      core_.label(call.peer), " timed out after ", call.limit.count(), " s: ",
+      symptom, "; the call's timeout, or rpc_timeout, sets the limit")));
 }
 
 void Calls::on_tick() {

@@ -29,6 +29,9 @@ class Calls {
   std::shared_ptr<Outcome> start(const Destination& to, Message request,
                                  const std::shared_ptr<Reference>& result = {});
 
+  /// The same if there is room now. Otherwise null, and `request` stays.
+  std::shared_ptr<Outcome> try_start(const Destination& to, Message& request);
+
   /// `timeout`, checked, or else the default.
   Seconds limit(Destination::Timeout timeout) const;
 
@@ -57,6 +60,9 @@ class Calls {
     std::shared_ptr<Context> context;
   };
 
+  std::shared_ptr<Outcome> launch(const Destination& to, Message& request,
+                                  const std::shared_ptr<Reference>& result,
+                                  bool may_wait);
   bool enlist(uint64_t id, Call call);
   std::optional<Call> take(uint64_t id);
   std::exception_ptr timeout_of(const Call& call, const char* symptom) const;

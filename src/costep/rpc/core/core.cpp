@@ -102,7 +102,9 @@ int Core::rank_of(const Destination& to) const {
   if (found == ranks_.end()) {
     std::string known;
     for (const auto& [other, rank] : workers_) {
-      known += rank < 8 ? " '" + other + "'" : rank == 8 ? " ..." : "";
+      known += rank < 8    ? (rank == 0 ? " '" : ", '") + other + "'"
+               : rank == 8 ? ", ..."
+                           : "";
     }
     refuse("no worker is named '", name, "'; the job has", known);
   }
@@ -197,6 +199,7 @@ void Core::on_death(int peer, const std::string& cause) {
 void Core::on_tick() {
   on_transport_thread = true;
   calls_.on_tick();
+  pool_.relieve();
 }
 
 }  // namespace costep::rpc::detail

@@ -13,6 +13,7 @@
 #include "costep/rpc/core/departure.h"
 #include "costep/rpc/core/pool.h"
 #include "costep/rpc/core/references.h"
+#include "costep/rpc/core/spinner.h"
 #include "costep/rpc/functions.h"
 #include "costep/rpc/statistics.h"
 #include "costep/rpc/transport/devices.h"
@@ -84,8 +85,9 @@ class Core final : public std::enable_shared_from_this<Core>,
 
   Agent& agent() const { return *agent_; }
   const AgentOptions& options() const { return options_; }
-  const Functions& functions() const { return functions_; }
+  const Registry& functions() { return Registry::of(functions_); }
   Pool& pool() { return pool_; }
+  Spinner& spinner() { return spinner_; }
   Calls& calls() { return calls_; }
   References& references() { return references_; }
   Contexts& contexts() { return contexts_; }
@@ -111,6 +113,7 @@ class Core final : public std::enable_shared_from_this<Core>,
   std::atomic<bool> stopped_ = false;
   std::mutex stop_mutex_;
 
+  Spinner spinner_;
   Pool pool_;
   Calls calls_;
   References references_;

@@ -30,11 +30,26 @@ void Pool::post(Lane lane, Task task) {
 }
 
 void Pool::admit(Queue& queue) {
-  if (queue.admitted < quota_ && !queue.waiting.empty()) {
+  if (queue.waiting.empty()) {
+    queue.extra = 0;
+  } else if (queue.admitted < quota_ + queue.extra) {
     ++queue.admitted;
+    queue.moved = true;
     ready_.emplace_back(&queue, std::move(queue.waiting.front()));
     queue.waiting.pop_front();
   }
+}
+
+void Pool::relieve() {
+  Lock lock(mutex_);
+  for (auto& [key, queue] : lanes_) {
+    if (key >> 8 == Lane::kCallback && !queue.waiting.empty() &&
+        !std::exchange(queue.moved, false)) {
+      queue.extra = std::max(queue.admitted + 1 - quota_, 0);
+      admit(queue);
+    }
+  }
+  summon(lock);
 }
 
 // Releases the lock. One thread is summoned at a time, and it summons the next
@@ -98,7 +113,9 @@ bool Pool::wait_idle(Clock::time_point deadline, const Interrupt* interrupt) {
 
 void Pool::join() {
   Lock lock(mutex_);
-  idle_.wait(lock, [&] { return unfinished_ == 0; });
+  const Interrupt unstick = [this] { relieve(); };  // The ticks have ended.
+  wait_until(idle_, lock, Clock::time_point::max(), &unstick,
+             [&] { return unfinished_ == 0; });
   joined_ = true;
   for (Sleeper& sleeper : beds_) {
     sleeper.bell.notify_one();

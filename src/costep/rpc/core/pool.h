@@ -29,6 +29,9 @@ struct Lane {
 /// task waits only for calls that are one level deeper, and those have a lane
 /// of their own. So nested calls cannot deadlock, however a task blocks, and
 /// yet a flood of calls cannot start a flood of threads.
+///
+/// Callbacks are the exception: one may wait for another of its own lane. So a
+/// lane of them that has stalled gets a thread more, until its queue is empty.
 class Pool {
  public:
   using Task = std::function<void()>;
@@ -39,6 +42,9 @@ class Pool {
 
   /// `task` must not throw. After `join` it runs at once, on this thread.
   void post(Lane lane, Task task);
+
+  /// Widens each lane of callbacks that has not moved since the last call.
+  void relieve();
 
   /// Waits until no task is queued or running, or returns false at `deadline`.
   bool wait_idle(Clock::time_point deadline,
@@ -64,6 +70,8 @@ class Pool {
  private:
   struct Queue {
     int admitted = 0;
+    int extra = 0;  // Beyond the quota.
+    bool moved = false;
     std::deque<Task> waiting;
   };
   struct Sleeper {

@@ -7,9 +7,13 @@ namespace {
 
 using rpc::detail::Owners;
 
-ParamGroup options_of(const RemoteParamGroup& group) {
-  detail::check_max_grad_norm(group.max_grad_norm);
-  return {{}, group.rule, group.max_grad_norm, group.master_weights};
+ParamGroup options_of(const RemoteParamGroup& group,
+                      const DistributedOptimizerOptions& defaults) {
+  const std::optional<double> limit =
+      group.max_grad_norm ? group.max_grad_norm : defaults.max_grad_norm;
+  detail::check_max_grad_norm(limit);
+  return {
+      {}, group.rule, limit, group.master_weights || defaults.master_weights};
 }
 
 Owners::Settings settings_of(const std::vector<ParamGroup>& groups) {
@@ -33,12 +37,12 @@ DistributedOptimizer::DistributedOptimizer(
 DistributedOptimizer::DistributedOptimizer(
     const std::vector<RemoteParamGroup>& groups,
     const DistributedOptimizerOptions& options)
-    : hogwild_(options.hogwild) {
+    : options_(options) {
   References params;
   std::vector<ParamGroup> local;
   for (const RemoteParamGroup& group : groups) {
     params.push_back(group.params);
-    local.push_back(options_of(group));
+    local.push_back(options_of(group, options_));
   }
   install(std::move(params), std::move(local), {});
 }
@@ -48,13 +52,17 @@ void DistributedOptimizer::install(References params,
                                    std::vector<ParamGroup> groups,
                                    std::vector<NamedTensors> states) {
   owners_ = std::make_shared<Owners>(rpc::detail::Blueprint{
-      params, settings_of(groups), std::move(states), hogwild_});
+      params, settings_of(groups), std::move(states), options_.hogwild});
   params_ = std::move(params);
   groups_ = std::move(groups);
 }
 
 StepResult DistributedOptimizer::step(uint64_t context_id) const {
-  return {.grad_norm = owners_->step(context_id, settings_of(groups_))};
+  StepResult result = owners_->step(context_id, settings_of(groups_));
+  if (result.skipped) {
+    TORCH_WARN_ONCE(rpc::detail::kNoGradients);
+  }
+  return result;
 }
 
 void DistributedOptimizer::zero_grad(uint64_t context_id) const {
@@ -65,7 +73,7 @@ void DistributedOptimizer::add_param_group(const RemoteParamGroup& group) {
   References params = params_;
   params.push_back(group.params);
   std::vector<ParamGroup> groups = groups_;
-  groups.push_back(options_of(group));
+  groups.push_back(options_of(group, options_));
   std::vector<NamedTensors> states = owners_->state();
   states.resize(states.size() + group.params.size());
   install(std::move(params), std::move(groups), std::move(states));

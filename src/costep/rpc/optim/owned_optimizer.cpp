@@ -35,8 +35,7 @@ class NativeOptimizer final : public OwnedOptimizer {
     optimizer_.load_state_dict(saved);
   }
 
-  std::vector<ParamGroup> make_groups(const Functions& functions,
-                                      bool hogwild) {
+  std::vector<ParamGroup> make_groups(const Registry& functions, bool hogwild) {
     std::vector<ParamGroup> made;
     for (size_t i = 0; i < groups().size(); ++i) {
       made.push_back({groups()[i], functions.find_rule(settings_.at(i).rule)});
@@ -104,9 +103,7 @@ class NativeOptimizer final : public OwnedOptimizer {
   Settings settings_;
   // Hogwild writes through aliases with their own version counters: autograd
   // fails a forward pass if a version changes just as it saves the tensor.
-  std::unordered_map<at::Tensor, at::Tensor, autograd::ByIdentity,
-                     autograd::ByIdentity>
-      aliases_;
+  std::unordered_map<at::Tensor, at::Tensor, ByIdentity, ByIdentity> aliases_;
   Optimizer optimizer_;
 };
 
@@ -138,6 +135,12 @@ OwnedOptimizer::OwnedOptimizer(Core& core, const Blueprint& blueprint,
   for (const auto& references : blueprint.params) {
     Tensors& group = groups_.emplace_back();
     for (const RRef<at::Tensor>& reference : references) {
+      if (Value& held = reference.reference()->local_value();
+          held.get(typeid(at::Tensor)) == nullptr) {
+        refuse("parameter ", params_.size(), " refers to a ", held.type_name(),
+               ", not a tensor; for a module, pass a reference to each of its "
+               "parameters");
+      }
       const at::Tensor& param = reference.local_value();
       costep::detail::check_param(param, params_.size());
       group.push_back(param);
@@ -185,11 +188,11 @@ double OwnedOptimizer::squared_norm(uint64_t context_id,
   return grads.empty() ? 0 : measure(settings, grads);
 }
 
-void OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
+bool OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
                           std::optional<double> grad_norm) {
   const Tensors grads = gradients(context_id);
   if (grads.empty()) {
-    return;
+    return false;
   }
   std::optional<Gate::Writing> writing;
   if (!hogwild_) {
@@ -213,6 +216,7 @@ void OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
   apply(settings, grads, grad_norm);
   locks.clear();
   follow_moves(now);
+  return true;
 }
 
 void OwnedOptimizer::zero_grad(uint64_t context_id) {
@@ -256,7 +260,7 @@ void add_optimizer_builtins(Functions& functions) {
   functions.add(kStep,
                 [](const OwnedRef& self, uint64_t context_id,
                    const Settings& settings, std::optional<double> norm) {
-                  self.local_value()->step(context_id, settings, norm);
+                  return self.local_value()->step(context_id, settings, norm);
                 });
   functions.add(kZeroGrad, [](const OwnedRef& self, uint64_t context_id) {
     self.local_value()->zero_grad(context_id);

@@ -53,8 +53,9 @@ class OwnedOptimizer {
   /// The squared norm of the context's gradients in the groups that clip.
   double squared_norm(uint64_t context_id, const Settings& settings);
 
-  /// Does nothing if the context has no gradient for these parameters.
-  void step(uint64_t context_id, const Settings& settings,
+  /// False, having done nothing, if the context has no gradient for these
+  /// parameters.
+  bool step(uint64_t context_id, const Settings& settings,
             std::optional<double> grad_norm);
 
   void zero_grad(uint64_t context_id);

@@ -109,8 +109,7 @@ std::vector<Future<Result>> Owners::on_each(const char* action,
   return futures;
 }
 
-std::optional<double> Owners::step(uint64_t context_id,
-                                   const Settings& settings) const {
+StepResult Owners::step(uint64_t context_id, const Settings& settings) const {
   // The context lives, here and so everywhere, until the step is done.
   const auto context = core().contexts().get(context_id);
   std::optional<double> norm;
@@ -123,8 +122,9 @@ std::optional<double> Owners::step(uint64_t context_id,
     norm = std::sqrt(squares);
   }
   const Gate::Pause pause;
-  on_each<void>("step", kStep, context_id, settings, norm);
-  return norm;
+  const auto stepped = on_each<bool>("step", kStep, context_id, settings, norm);
+  return {.skipped = std::ranges::none_of(stepped, &Future<bool>::wait),
+          .grad_norm = norm};
 }
 
 void Owners::zero_grad(uint64_t context_id) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "costep/checkpoint/format/json.h"
+#include "costep/optim/step_options.h"
 #include "costep/rpc/optim/owned_optimizer.h"
 
 namespace costep::checkpoint::detail {
@@ -13,6 +14,11 @@ class Writer;
 }  // namespace costep::checkpoint::detail
 
 namespace costep::rpc::detail {
+
+inline constexpr const char* kNoGradients =
+    "DistributedOptimizer changed nothing, as the context has no gradient for "
+    "any of its parameters; run the forward pass inside the context, and the "
+    "distributed backward pass before the step";
 
 /// The trainer's side of a DistributedOptimizer, in both languages: one
 /// optimizer on each owner of the parameters. Each operation runs on all owners
@@ -25,9 +31,9 @@ class Owners {
   /// Makes the optimizers. `blueprint` is that of the whole.
   explicit Owners(Blueprint blueprint);
 
-  /// Returns the norm over all owners, if any group clips.
-  std::optional<double> step(uint64_t context_id,
-                             const Settings& settings) const;
+  /// The norm is over all owners. It is skipped if none had a gradient, which
+  /// callers report with kNoGradients.
+  StepResult step(uint64_t context_id, const Settings& settings) const;
 
   void zero_grad(uint64_t context_id) const;
 

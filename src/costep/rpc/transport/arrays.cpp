@@ -5,13 +5,10 @@
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <bit>
-#include <memory>
 
 #include "costep/rpc/error.h"
 
@@ -124,16 +121,6 @@ at::Tensor join_one(std::vector<Part>& parts, size_t& next) {
       a, b, c, first, c.options().layout(static_cast<at::Layout>(last)));
 }
 
-// Faulting in new memory by small pages takes longer than the copy into it.
-void prefer_huge_pages(const c10::Storage& storage) {
-  constexpr size_t kHugePage = 2 << 20;
-  void* start = storage.mutable_data();
-  size_t bytes = storage.nbytes();
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, 1, start, bytes)) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-}
-
 }  // namespace
 
 std::vector<Part> split(const std::vector<at::Tensor>& tensors) {
@@ -203,12 +190,6 @@ at::Tensor materialise(const wire::Array& array, c10::Storage storage) {
                     !at::isQIntType(dtype) &&
                     at::elementSize(dtype) == array.item_bytes,
                 "a tensor has an unknown dtype");
-  if (!storage) {
-    storage = {c10::Storage::use_byte_size_t(),
-               static_cast<int64_t>(array.bytes()), c10::GetCPUAllocator(),
-               /*resizable=*/true};
-    prefer_huge_pages(storage);
-  }
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
       c10::scalarTypeToTypeMeta(dtype));

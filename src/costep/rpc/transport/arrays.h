@@ -32,7 +32,7 @@ std::vector<Place> take_places(std::vector<Part>& parts);
 
 wire::Array describe(const Part& part);
 
-/// A tensor over `storage`, or over new memory if there is none.
-at::Tensor materialise(const wire::Array& array, c10::Storage storage = {});
+/// A tensor over `storage`, which has its bytes.
+at::Tensor materialise(const wire::Array& array, c10::Storage storage);
 
 }  // namespace costep::rpc::detail

@@ -4,10 +4,10 @@
 #include <sys/stat.h>
 
 #include <atomic>
-#include <bit>
 #include <cstring>
 
 #include "costep/comm/local/socket.h"
+#include "costep/rpc/transport/spares.h"
 #include "costep/rpc/wire/bytes.h"
 
 namespace costep::rpc::detail {
@@ -18,7 +18,6 @@ using costep::detail::Mapping;
 
 constexpr uint64_t kSmallestArray = 64 << 10;
 constexpr size_t kMostBlocks = 1024;
-constexpr auto kKeepUnusedFor = std::chrono::seconds(2);
 constexpr int64_t kDataOffset = costep::detail::kCacheLine;
 
 // The kernel allows a process about 65000 mappings, so one that keeps many
@@ -36,12 +35,6 @@ std::atomic_ref<uint32_t> turn_of(std::byte* block) {
 
 bool pass_turn(std::byte* block, uint32_t from, Turn to) {
   return turn_of(block).compare_exchange_strong(from, to);
-}
-
-// Four sizes to each power of two waste at most a fifth.
-int64_t block_size(uint64_t bytes) {
-  const auto step = static_cast<int64_t>(std::bit_floor(bytes) / 4);
-  return kDataOffset + costep::detail::round_up(bytes, step);
 }
 
 /// A tensor's hold on its block.
@@ -71,7 +64,7 @@ BlockSource::Lease BlockSource::lease(uint64_t bytes) {
   if (bytes < kSmallestArray) {
     return {};
   }
-  const int64_t size = block_size(bytes);
+  const auto size = kDataOffset + static_cast<int64_t>(size_class(bytes));
   const auto lease_of = [](Block& block) {
     block.leased = Clock::now();
     return Lease{

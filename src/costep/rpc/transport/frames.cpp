@@ -14,8 +14,11 @@ constexpr size_t kFrameBytes = 120 << 10;
 
 class FrameWriter {
  public:
-  FrameWriter(const wire::Head& head, int source) : source_(source) {
-    start(wire::FrameType::kHead, 256);
+  FrameWriter(const wire::Head& head, int source, Spares& spares)
+      : source_(source), spares_(spares) {
+    std::string first;
+    first.reserve(256);
+    start(wire::FrameType::kHead, std::move(first));
     wire::put_head(frames_.back(), head);
     wire::require(frames_.back().size() <= wire::kMaxFrameBytes - kFrameBytes,
                   "the shapes of a message's tensors take more than 16 MiB");
@@ -24,7 +27,7 @@ class FrameWriter {
   void write(std::string_view bytes) {
     while (!bytes.empty()) {
       if (frames_.back().size() >= kFrameBytes) {
-        start(wire::FrameType::kMore, kFrameBytes);
+        start(wire::FrameType::kMore, spares_.frame(kFrameBytes));
       }
       const auto piece = bytes.substr(0, kFrameBytes - frames_.back().size());
       frames_.back().append(piece);
@@ -35,12 +38,13 @@ class FrameWriter {
   std::vector<std::string> finish() { return std::move(frames_); }
 
  private:
-  void start(wire::FrameType type, size_t capacity) {
-    frames_.emplace_back().reserve(capacity);
+  void start(wire::FrameType type, std::string frame) {
+    frames_.push_back(std::move(frame));
     wire::put_prefix(frames_.back(), {type, source_});
   }
 
   uint32_t source_;
+  Spares& spares_;
   std::vector<std::string> frames_;
 };
 
@@ -51,7 +55,7 @@ std::string_view bytes_of(const at::Tensor& dense) {
 }  // namespace
 
 std::vector<std::string> encode(const Packet& packet, int source,
-                                BlockSource* blocks) try {
+                                BlockSource* blocks, Spares& spares) try {
   std::vector<Part> parts = split(packet.tensors);
   if (!packet.places.empty()) {
     parts.push_back(part_for(packet.places));
@@ -72,7 +76,7 @@ std::vector<std::string> encode(const Packet& packet, int source,
       leases.push_back(std::move(lease));
     }
   }
-  FrameWriter writer(head, source);
+  FrameWriter writer(head, source, spares);
   writer.write(packet.body);
   for (size_t i = 0; i < parts.size(); ++i) {
     if (head.arrays[i].block == 0) {
@@ -89,17 +93,18 @@ std::vector<std::string> encode(const Packet& packet, int source,
 
 // A failure here, such as a lack of memory, fails the one call. The bytes that
 // follow are still consumed, so the connection stays usable.
-void Decoder::allocate(const wire::Head& head, BlockSink* blocks) {
+void Decoder::allocate(const wire::Head& head, BlockSink* blocks,
+                       Spares& spares) {
   parts_.clear();
   fault_.clear();
   for (const wire::Array& array : head.arrays) {
     void* data = nullptr;
     try {
-      c10::Storage storage;
-      if (array.block != 0) {
-        wire::require(blocks != nullptr, "shared memory from another host");
-        storage = blocks->take(array.block, array.bytes());
-      }
+      wire::require(array.block == 0 || blocks != nullptr,
+                    "shared memory from another host");
+      c10::Storage storage = array.block == 0
+                                 ? spares.storage(array.bytes())
+                                 : blocks->take(array.block, array.bytes());
       parts_.push_back({materialise(array, std::move(storage)), array.role});
       data = parts_.back().tensor.mutable_data_ptr();
     } catch (const std::exception&) {
@@ -112,9 +117,9 @@ void Decoder::allocate(const wire::Head& head, BlockSink* blocks) {
 }
 
 std::optional<Packet> Decoder::feed(wire::FrameType type, wire::Reader frame,
-                                    BlockSink* blocks) {
+                                    BlockSink* blocks, Spares& spares) {
   if (type == wire::FrameType::kHead) {
-    allocate(assembler_.start(frame), blocks);
+    allocate(assembler_.start(frame), blocks, spares);
   }
   if (!assembler_.fill(frame.rest())) {
     return std::nullopt;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace costep::rpc::wire {
+namespace costep::rpc::detail::wire {
 
 const Head& Assembler::start(Reader& frame) {
   open_ = false;
@@ -48,4 +48,4 @@ bool Assembler::fill(std::string_view bytes) {
   return true;
 }
 
-}  // namespace costep::rpc::wire
+}  // namespace costep::rpc::detail::wire

@@ -5,7 +5,7 @@
 
 #include "costep/rpc/wire/format.h"
 
-namespace costep::rpc::wire {
+namespace costep::rpc::detail::wire {
 
 /// Rebuilds one sender's packets from their frames. After it throws Malformed
 /// it waits for the next head.
@@ -39,4 +39,4 @@ class Assembler {
   size_t next_gap_ = 0;
 };
 
-}  // namespace costep::rpc::wire
+}  // namespace costep::rpc::detail::wire

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
-namespace costep::rpc::wire {
+namespace costep::rpc::detail::wire {
 
 static_assert(std::endian::native == std::endian::little,
               "numbers travel as they lie in memory, little-endian");
@@ -66,4 +66,4 @@ class Reader {
   std::string_view rest_;
 };
 
-}  // namespace costep::rpc::wire
+}  // namespace costep::rpc::detail::wire

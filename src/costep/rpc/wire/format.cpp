@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-namespace costep::rpc::wire {
+namespace costep::rpc::detail::wire {
 namespace {
 
 constexpr uint64_t kMinArrayBytes = 8;
@@ -199,4 +199,4 @@ void check_body(std::string_view body) {
   }
 }
 
-}  // namespace costep::rpc::wire
+}  // namespace costep::rpc::detail::wire

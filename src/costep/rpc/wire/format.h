@@ -16,7 +16,7 @@
 
 #include "costep/rpc/wire/bytes.h"
 
-namespace costep::rpc::wire {
+namespace costep::rpc::detail::wire {
 
 inline constexpr uint32_t kMagic = 0x43505263;  // "cRPC"
 inline constexpr uint8_t kVersion = 1;
@@ -136,4 +136,4 @@ Head get_head(Reader& in);
 void check_limits(const Head& head);
 void check_body(std::string_view body);
 
-}  // namespace costep::rpc::wire
+}  // namespace costep::rpc::detail::wire

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "costep/error.h"
+#include "costep/rpc/transport/spares.h"
 #include "costep/rpc/transport/transport.h"
 
 namespace costep::rpc::detail {
@@ -26,6 +27,19 @@ int retry(Call call) {
   }
   return result;
 }
+
+/// The memory of a frame that ZeroMQ is sending.
+struct Outgoing {
+  static void release(void* /*data*/, void* hint) {
+    const std::unique_ptr<Outgoing> sent(static_cast<Outgoing*>(hint));
+    if (sent->spares) {
+      sent->spares->recycle(std::move(sent->bytes));
+    }
+  }
+
+  std::string bytes;
+  std::shared_ptr<Spares> spares;
+};
 
 }  // namespace
 
@@ -79,7 +93,8 @@ Socket Socket::monitor(int events) {
   return watcher;
 }
 
-bool Socket::send(std::string bytes, bool more) {
+bool Socket::send(std::string bytes, bool more,
+                  std::shared_ptr<Spares> spares) {
   const int flags = ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0);
   constexpr size_t kCheaperToCopy = 1024;
   if (bytes.size() <= kCheaperToCopy) {
@@ -88,10 +103,9 @@ bool Socket::send(std::string bytes, bool more) {
            }) >= 0;
   }
   Frame frame;
-  auto* owner = new std::string(std::move(bytes));
-  zmq_msg_init_data(
-      frame.get(), owner->data(), owner->size(),
-      [](void*, void* hint) { delete static_cast<std::string*>(hint); }, owner);
+  auto* owner = new Outgoing{std::move(bytes), std::move(spares)};
+  zmq_msg_init_data(frame.get(), owner->bytes.data(), owner->bytes.size(),
+                    Outgoing::release, owner);
   return retry([&] {
            return zmq_msg_send(frame.get(), socket_.get(), flags);
          }) >= 0;

@@ -10,6 +10,8 @@
 
 namespace costep::rpc::detail {
 
+class Spares;
+
 /// A ZeroMQ context.
 class Hub {
  public:
@@ -64,8 +66,10 @@ class Socket {
   /// A socket that receives the `events` of this one's connections.
   Socket monitor(int events);
 
-  /// Never blocks. False if the destination is gone.
-  bool send(std::string bytes, bool more = false);
+  /// Never blocks. False if the destination is gone. Once a large frame has
+  /// left, its memory goes to `spares`, if given.
+  bool send(std::string bytes, bool more = false,
+            std::shared_ptr<Spares> spares = {});
 
   /// False if nothing has come: at once, or if `wait`, by the socket's timeout.
   bool receive(Frame& frame, bool wait = false);

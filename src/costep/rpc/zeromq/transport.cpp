@@ -10,7 +10,7 @@
 #include <mutex>
 #include <thread>
 
-#include "costep/rpc/core/wait.h"
+#include "costep/rpc/core/spinner.h"
 #include "costep/rpc/error.h"
 #include "costep/rpc/transport/frames.h"
 #include "costep/rpc/zeromq/links.h"
@@ -82,11 +82,13 @@ class ZeroMqTransport final : public Transport {
   const int rank_ = links_->rank;
   const pid_t process_ = getpid();
 
+  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
   std::deque<Peer> peers_;
   const Seconds heartbeat_timeout_;
   std::vector<std::string> early_frames_;
   const Express::Deliver deliver_ = [this](auto frame) { receive(frame); };
   int64_t ticks_ = 0;
+  bool had_packet_ = false;
   Listener* listener_ = nullptr;
   std::atomic<bool> closing_ = false;
   std::thread thread_;
@@ -146,7 +148,8 @@ void ZeroMqTransport::send(int peer, const Packet& packet) {
     links = links_;
   }
   if (links && !peers_[peer].dead) {
-    post(peer, encode(packet, rank_, links->peers[peer].blocks_out.get()),
+    post(peer,
+         encode(packet, rank_, links->peers[peer].blocks_out.get(), *spares_),
          /*by_express=*/true);
   }
 }
@@ -161,7 +164,8 @@ void ZeroMqTransport::post(int peer, std::vector<std::string> frames,
   }
   for (std::string& frame : frames) {
     if (links_->outbound.send(Links::route(peer), /*more=*/true)) {
-      links_->outbound.send(std::move(frame));
+      links_->outbound.send(std::move(frame), /*more=*/false,
+                            &frame == frames.data() ? nullptr : spares_);
       links_->express.count_slow_sent(peer);
     }
   }
@@ -180,10 +184,20 @@ void ZeroMqTransport::run() {
   }
   std::array<pollfd, 2> sockets{{{links_->express.exit(), POLLIN},
                                  {links_->inbound.descriptor(), POLLIN}}};
+  const auto is_readable = [&](int milliseconds) {
+    return poll(sockets.data(), sockets.size(), milliseconds) > 0;
+  };
+  Spinner spinner;
   bool slow_may_wait = true;
   auto next_tick = Clock::now() + kTick;
   while (!closing_) {
-    poll(sockets.data(), sockets.size(), slow_may_wait ? 0 : kTick.count());
+    // One packet makes another likely, which a heartbeat does not.
+    if (slow_may_wait) {
+      is_readable(0);
+    } else if (!std::exchange(had_packet_, false) ||
+               !spinner.spin([&] { return is_readable(0); })) {
+      is_readable(kTick.count());
+    }
     if (sockets[0].revents != 0) {
       links_->express.collect(deliver_);
     }
@@ -227,8 +241,9 @@ void ZeroMqTransport::receive(std::string_view frame) try {
   } else if (type == FrameType::kParting) {
     peer.dead = true;
   } else if (type != FrameType::kHeartbeat && !peer.dead && listener_) {
-    if (auto packet =
-            peer.decoder.feed(type, in, links_->peers[rank].blocks_in.get())) {
+    if (auto packet = peer.decoder.feed(
+            type, in, links_->peers[rank].blocks_in.get(), *spares_)) {
+      had_packet_ = true;
       listener_->on_packet(rank, std::move(*packet));
     }
   }
@@ -281,6 +296,7 @@ void ZeroMqTransport::tick() {
       bury(rank, peer.cause);
     }
   }
+  spares_->trim(Clock::now() - kKeepUnusedFor);
   listener_->on_tick();
 }
 
@@ -309,6 +325,7 @@ void ZeroMqTransport::close() {
   }
   listener_ = nullptr;
   take_leave();
+  spares_->trim(Clock::time_point::max());
   std::shared_ptr<Links> links;
   const std::lock_guard lock(outbound_mutex_);
   links.swap(links_);
@@ -318,7 +335,8 @@ void ZeroMqTransport::close() {
 // too, but it waits its full time for a peer that has left.
 void ZeroMqTransport::take_leave() {
   for (int peer = 0; peer < size(); ++peer) {
-    post(peer, FrameType::kFarewell, "has shut down");
+    post(peer, FrameType::kFarewell,
+         "has shut down abruptly, or has ended without calling shutdown()");
   }
   for (const std::string& frame : std::exchange(early_frames_, {})) {
     receive(frame);

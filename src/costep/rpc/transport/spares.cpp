@@ -1,0 +1,104 @@
+#include "costep/rpc/transport/spares.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <bit>
+#include <vector>
+
+#include "costep/checkpoint/pages.h"
+
+namespace costep::rpc::detail {
+namespace {
+
+// The allocator reuses what is smaller.
+constexpr size_t kSmallestSpare = 1 << 20;
+constexpr size_t kMostSpareBytes = 1 << 30;
+
+}  // namespace
+
+uint64_t size_class(uint64_t bytes) {
+  const uint64_t step = std::max<uint64_t>(std::bit_floor(bytes) / 4, 1);
+  return (bytes + step - 1) / step * step;
+}
+
+/// A tensor's hold on its memory.
+struct Spares::Loan {
+  static void end(void* pointer) {
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(pointer));
+    if (const auto spares = loan->lender.lock()) {
+      spares->put(loan->bytes, std::move(loan->memory));
+    }
+  }
+
+  std::weak_ptr<Spares> lender;
+  size_t bytes;
+  c10::DataPtr memory;
+};
+
+template <class T>
+T Spares::take(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  std::deque<Spare>& shelf = shelves_[{Memory(T()).index(), bytes}];
+  if (shelf.empty()) {
+    return {};
+  }
+  T memory = std::get<T>(std::move(shelf.back().memory));
+  shelf.pop_back();
+  bytes_ -= bytes;
+  return memory;
+}
+
+void Spares::put(size_t bytes, Memory memory) {
+  if (getpid() != process_) {
+    return;  // A forked child may have inherited the mutex locked.
+  }
+  const std::lock_guard lock(mutex_);
+  if (bytes_ + bytes <= kMostSpareBytes) {
+    std::deque<Spare>& shelf = shelves_[{memory.index(), bytes}];
+    shelf.push_back({std::move(memory), costep::detail::Clock::now()});
+    bytes_ += bytes;
+  }
+}
+
+std::string Spares::frame(size_t bytes) {
+  auto frame = take<std::string>(bytes);
+  frame.clear();
+  frame.reserve(bytes);
+  return frame;
+}
+
+void Spares::recycle(std::string frame) {
+  const size_t bytes = frame.capacity();
+  put(bytes, std::move(frame));
+}
+
+c10::Storage Spares::storage(size_t bytes) {
+  c10::DataPtr memory;
+  if (bytes < kSmallestSpare) {
+    memory = c10::GetCPUAllocator()->allocate(bytes);
+  } else {
+    const size_t size = size_class(bytes);
+    memory = take<c10::DataPtr>(size);
+    if (!memory) {
+      memory = checkpoint::detail::allocate_pages(size);
+    }
+    void* data = memory.get();
+    auto* loan = new Loan{weak_from_this(), size, std::move(memory)};
+    memory = {data, loan, Loan::end, c10::kCPU};
+  }
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(memory),
+          c10::GetCPUAllocator(), /*resizable=*/true};
+}
+
+void Spares::trim(costep::detail::Clock::time_point stale) {
+  std::vector<Memory> dropped;  // Dies after the lock.
+  const std::lock_guard lock(mutex_);
+  for (auto& [kind, shelf] : shelves_) {
+    for (; !shelf.empty() && shelf.front().since < stale; shelf.pop_front()) {
+      dropped.push_back(std::move(shelf.front().memory));
+      bytes_ -= kind.second;
+    }
+  }
+}
+
+}  // namespace costep::rpc::detail
