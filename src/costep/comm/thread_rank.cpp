@@ -49,15 +49,14 @@ void supply_generator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 /// The kernels stay registered, since removing them would race with threads
-/// that run operators. Without the key they are never reached.
+/// that run operators. Without the key they are never reached. The
+/// attribute keeps their pointers in memory, where a leak checker finds them.
 bool register_kernels() {
-  auto* fallback =
+  [[gnu::used]] static auto* const fallback =
       new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
   fallback->fallback(torch::CppFunction::makeFallthrough());
-  auto* aten = new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__,
-                                  __LINE__);
-  [[maybe_unused]] static const std::array<torch::Library* volatile, 2> kept{
-      fallback, aten};
+  [[gnu::used]] static auto* const aten = new torch::Library(
+      torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.getNamespace() == "aten" ? dispatcher.findSchema(name)
