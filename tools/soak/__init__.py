@@ -1,0 +1,1 @@
+"""The soak: long and hostile runs, beyond what tests have time for."""
