@@ -14,7 +14,7 @@ constexpr double kNoise = 0.1;
 checkpoint::State start(Trainer& trainer) {
   manual_seed(100 + trainer.world.rank());
   checkpoint::State state = trainer.state();
-  state.emplace_back("generator", detail::ThreadRank::generator());
+  state.emplace_back("generator", default_generator());
   return state;
 }
 

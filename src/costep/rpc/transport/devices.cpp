@@ -62,10 +62,9 @@ at::Tensor on_device(const at::Tensor& tensor, c10::Device device) {
   }
   // A copy on the stream that functions run on would wait for all their work.
   const c10::Stream usual = costep::detail::current_stream(device);
-  c10::OptionalStreamGuard aside;
-  if (tensor.layout() == at::kStrided || tensor.is_sparse()) {
-    aside.reset_stream(arrival_stream(device));
-  }
+  const bool can_go_aside =
+      tensor.layout() == at::kStrided || tensor.is_sparse();
+  const c10::StreamGuard guard(can_go_aside ? arrival_stream(device) : usual);
   const at::Tensor copy = tensor.detach().to(device);
   costep::detail::record_use(copy, usual);
   return copy.set_requires_grad(tensor.requires_grad());
