@@ -33,6 +33,9 @@ string(REGEX MATCH "^[0-9]+\\.[0-9]+" COSTEP_TORCH_MINOR "${LibTorch_VERSION}")
 if(PROJECT_IS_TOP_LEVEL)
   # Option structs are meant to be initialised in part.
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    add_compile_options(-Wno-maybe-uninitialized) # in GCC's own AVX-512 header
+  endif()
 endif()
 if(COSTEP_SANITIZE)
   add_compile_options(-fsanitize=${COSTEP_SANITIZE} -fno-sanitize-recover=all
