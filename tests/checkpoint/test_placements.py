@@ -356,3 +356,15 @@ def test_one_rank_alone_cannot_save_sharded_state(tmp_path, placement):
         assert listing(tmp_path / str(rank)) == {PENDING: b""}
 
     on_ranks(2, work)
+
+
+def test_a_load_in_inference_mode_leaves_a_state_that_trains(tmp_path):
+    def work(rank):
+        Trainer("fused").train(3).save(tmp_path)
+        resumed = Trainer("fused", seed=1)
+        with torch.inference_mode():
+            resumed.load(tmp_path)
+        return resumed.train(3).weights()
+
+    expected = Trainer("torch").train(6).weights()
+    assert_close(on_ranks(2, work)[0], expected)

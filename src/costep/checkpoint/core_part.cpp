@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include <algorithm>
+
 #include "costep/checkpoint/format/plain.h"
 #include "costep/checkpoint/optimizer_part.h"
 #include "costep/optim/optimizer.h"
@@ -52,6 +54,26 @@ bool is_counter(std::string_view name, const ParamGroup& group) {
   return name == "step" || (scalar != nullptr && name == scalar);
 }
 
+/// ParamState::restored(), without its copy where `read`, which nothing else
+/// holds, is already what that would make.
+ParamState state_from(const ParamGroup& group, const at::Tensor& param,
+                      const NamedTensors& read, std::size_t index) {
+  const auto is_ready = [&](const NamedTensors::value_type& item) {
+    const at::Tensor& tensor = item.second;
+    if (is_counter(item.first, group)) {
+      return tensor.numel() == 1 && tensor.scalar_type() == at::kFloat &&
+             tensor.item<float>() >= 0;
+    }
+    return !tensor.is_inference() && tensor.device() == param.device() &&
+           tensor.dtype() == param.dtype() && tensor.sizes() == param.sizes() &&
+           tensor.strides() == param.strides();
+  };
+  ParamState state = ParamState::from_named(group.rule.erased(), read, index);
+  return state.fits(group, param) && std::ranges::all_of(read, is_ready)
+             ? state
+             : ParamState::restored(group, param, read, index);
+}
+
 ParamState read_shard(const Json& node, const ParamGroup& group,
                       const at::Tensor& param, const StateShard& shard,
                       std::size_t index, Reader& reader) {
@@ -63,9 +85,9 @@ ParamState read_shard(const Json& node, const ParamGroup& group,
                   : reader.read_run(member, param.sizes(), shard.strides,
                                     shard.begin, shard.end));
   }
-  return ParamState::restored(
-      group, at::empty({shard.end - shard.begin}, param.options()),
-      named_tensors(state), index);
+  return state_from(group,
+                    at::empty({shard.end - shard.begin}, param.options()),
+                    named_tensors(state), index);
 }
 
 std::function<void()> adoption(const std::shared_ptr<OptimizerCore>& core,
@@ -197,8 +219,8 @@ Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
       before.push_back(shard ? shard->state : core->states[index]);
       after.push_back(
           shard ? read_shard(node, group, param, *shard, index, reader)
-                : ParamState::restored(
-                      group, param, named_tensors(reader.decode(node)), index));
+                : state_from(group, param, named_tensors(reader.decode(node)),
+                             index));
     }
   }
   return {adoption(core, std::move(groups), std::move(after)),
