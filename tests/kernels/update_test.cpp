@@ -12,6 +12,7 @@
 #include <random>
 #include <vector>
 
+#include "costep/kernels/copy.h"
 #include "costep/kernels/driver.h"
 #include "costep/kernels/scalar.h"
 #include "costep/optim/rules.h"
@@ -97,7 +98,7 @@ struct Buffers {
 template <class P, class S, class Rule>
 void expect_scalar_bits(const Rule& rule, Format format) {
   const AnyRule any = rule;
-  for (const std::int64_t size : {0, 1, 3, 8, 15, 16, 17, 33, 257}) {
+  for (const std::int64_t size : {0, 1, 3, 8, 15, 16, 17, 33, 257, 16519}) {
     Buffers<P, S> expected(size);
     expected.update_each(rule);
     for (const Isa isa : supported_isas()) {
@@ -172,6 +173,44 @@ TEST(Kernels, NotANumberSurvivesRoundingToBFloat16) {
                     .master = master.data()};
     AnyRule(SGD{}).erased().update(isa, Format::kBFloat16Master, 1, {&span, 1});
     EXPECT_TRUE(std::isnan(static_cast<float>(param[0])));
+  }
+}
+
+TEST(Kernels, BFloat16RoundsTiesToEven) {
+  // Half a unit in the last place, and a little more and less, off each number.
+  std::vector<c10::BFloat16> before;
+  for (int bits = 0x3f81; bits < 0x4000; ++bits) {
+    before.emplace_back(bits, c10::BFloat16::from_bits());
+  }
+  const std::vector<c10::BFloat16> grad(before.size(), 1.0F);
+  for (const Isa isa : supported_isas()) {
+    for (const float lr : {0x1p-8F - 0x1p-23F, 0x1p-8F, 0x1p-8F + 0x1p-23F}) {
+      std::vector<c10::BFloat16> param = before;
+      const Span span{.size = std::ssize(param),
+                      .param = param.data(),
+                      .grad = grad.data()};
+      AnyRule(SGD{.lr = lr})
+          .erased()
+          .update(isa, Format::kBFloat16, 1, {&span, 1});
+      for (std::size_t i = 0; i < param.size(); ++i) {
+        EXPECT_EQ(param[i].x,
+                  c10::BFloat16(static_cast<float>(before[i]) - lr).x);
+      }
+    }
+  }
+}
+
+TEST(Kernels, CopiesPastTheCacheAtAnyAlignment) {
+  std::mt19937 random = seeded(3);
+  const auto from = random_values<std::uint8_t>(random, 300, 1, 255);
+  for (const std::size_t bytes : {0, 5, 16, 257}) {
+    for (std::size_t start = 0; start < 17; ++start) {
+      std::vector<std::uint8_t> actual(300);
+      std::vector<std::uint8_t> expected(300);
+      copy_past_cache(&actual[start], &from[3], bytes);
+      std::copy_n(&from[3], bytes, &expected[start]);
+      EXPECT_EQ(actual, expected);
+    }
   }
 }
 

@@ -9,19 +9,6 @@
 
 namespace costep::kernels {
 
-/// Asks for the start of a span, which the loop's own prefetching cannot reach.
-[[gnu::always_inline]] inline void prefetch_start(const Span& span) {
-  for (std::ptrdiff_t at = 0; at < kPrefetchBytes; at += 64) {
-    __builtin_prefetch(displace(span.grad, at));
-    __builtin_prefetch(displace(span.param, at));
-    for (void* slot : span.slots) {
-      if (slot != nullptr) {
-        __builtin_prefetch(displace(slot, at));
-      }
-    }
-  }
-}
-
 /// Applies `rule` to spans of one format on the calling thread, with each
 /// gradient multiplied by `scale`.
 template <class Rule>
@@ -40,11 +27,10 @@ void update(const Rule& rule, Isa isa, Format format, double scale,
       const typename Rule::template Update<T> constants(rule, now);
       with_target(isa, [&](auto target) {
         for (; next < spans.size() && spans[next].progress == now; ++next) {
-          if (next + 1 < spans.size()) {
-            prefetch_start(spans[next + 1]);
-          }
-          update_span<P, S, kSlots>(target, constants, spans[next],
-                                    static_cast<T>(scale));
+          update_span<P, S, kSlots>(
+              target, constants, spans[next],
+              next + 1 < spans.size() ? &spans[next + 1] : nullptr,
+              static_cast<T>(scale));
         }
       });
     }

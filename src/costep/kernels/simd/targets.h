@@ -91,6 +91,20 @@ COSTEP_TARGET inline void store_halves(void* to, Floats x) {
                    _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/// Rounds both registers at once, in 16-bit lanes: the upper half of a number
+/// grows if the lower, less one where the upper is even, has its top bit set.
+COSTEP_TARGET inline Words round_even_odd(const Floats& even,
+                                          const Floats& odd) {
+  const auto a = reinterpret_cast<__m256i>(even);
+  const auto b = reinterpret_cast<__m256i>(odd);
+  const __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32(a, 16), b, 0xaa);
+  const __m256i lower = _mm256_blend_epi16(a, _mm256_slli_epi32(b, 16), 0xaa);
+  const __m256i biased = _mm256_subs_epu16(
+      lower, _mm256_andnot_si256(upper, _mm256_set1_epi16(1)));
+  return reinterpret_cast<Words>(
+      _mm256_sub_epi16(upper, _mm256_srai_epi16(biased, 15)));
+}
+
 #include "costep/kernels/simd/loops.inc"
 }  // namespace avx2
 

@@ -105,6 +105,13 @@ COSTEP_TARGET inline Words round_upper(const Floats& x) {
   return bits + 0x7fff + ((bits >> 16) & 1);
 }
 
+/// The even and the odd elements as bfloat16. An instruction set may have a
+/// faster overload.
+template <class Register>
+COSTEP_TARGET Words round_even_odd(const Register& even, const Register& odd) {
+  return (round_upper(even) >> 16) | (round_upper(odd) & 0xffff0000);
+}
+
 /// Reads `count` elements, at most one vector; further lanes are zero.
 template <Lanes kOrder = Lanes::kInOrder, class S>
 COSTEP_TARGET VecFor<S> load(const S* from, std::int64_t count) {
@@ -154,8 +161,7 @@ COSTEP_TARGET void store(S* to, const VecFor<S>& value, std::int64_t count) {
   std::array<S, V::kLanes> padded;
   S* whole = count < V::kLanes ? padded.data() : to;
   if constexpr (kOrder == Lanes::kEvenOdd) {
-    const Words words =
-        (round_upper(value.low) >> 16) | (round_upper(value.high) & 0xffff0000);
+    const Words words = round_even_odd(value.low, value.high);
     std::memcpy(static_cast<void*>(whole), &words, kBytes);
   } else {
     store_register(whole, value.low);
