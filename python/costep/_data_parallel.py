@@ -16,17 +16,19 @@ from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep._replica import CommHook, Replica
 from costep.optim import Optimizer, ZeroRedundancyOptimizer, _fusing
+from costep.optim._zero import rule_optimizer
 
 _Device = int | str | torch.device
 
 
-class DistributedDataParallel(nn.Module, Joinable):
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Averages a module's gradients over the ranks while backward runs.
 
     It follows `torch.nn.parallel.DistributedDataParallel`, on a process group
     of any back end, and adds `fuse_optimizer`. Unused parameters and reentrant
     checkpointing need no option, so `static_graph` changes nothing, and neither
-    do the arguments that only tune PyTorch's reducer.
+    do the arguments that only tune PyTorch's reducer. It derives from PyTorch's
+    class so that `isinstance` finds it, and runs none of that class's logic.
 
     >>> import costep
     >>> def train(rank):
@@ -40,7 +42,10 @@ class DistributedDataParallel(nn.Module, Joinable):
     True
     """
 
+    device_ids: Any
+    output_device: Any
     require_forward_param_sync = True  # some trainers set it, to no effect
+    use_side_stream_for_tensor_copies = False  # for the inherited to_kwargs
 
     def __init__(
         self,
@@ -65,7 +70,7 @@ class DistributedDataParallel(nn.Module, Joinable):
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
             raise TypeError(f"expected a module, but got {type(module)}")
         if mixed_precision is not None:
@@ -269,6 +274,24 @@ class DistributedDataParallel(nn.Module, Joinable):
                 lambda: (own := reference()) and Join.notify_join_context(own),
             )
 
+    @property
+    def reducer(self) -> Any:  # type: ignore[override]
+        """For libraries that reach into PyTorch's class."""
+        return _ReducerStandIn(self)
+
+    def will_sync_module_buffers(self) -> bool:
+        """Whether a forward pass copies buffers: no, since backward does."""
+        return False
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError("hooks on the buffers' broadcast are not supported")
+
+    def _register_fused_optim(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError("call fuse_optimizer(optimizer, in_backward=True)")
+
     def _set_static_graph(self) -> None:
         self.static_graph = True
 
@@ -281,11 +304,11 @@ class DistributedDataParallel(nn.Module, Joinable):
         vars(module)["_ddp_params_and_buffers_to_ignore"] = names
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = nn.Module.__getstate__(self)
         return state | {"process_group": None, "_replica": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._forget_ranks()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
@@ -306,13 +329,26 @@ class _Shadow(JoinHook):
         self._replica.native.end_join(is_last_joiner)
 
 
+class _ReducerStandIn:
+    """What PyTorch's pipelines and Lightning ask of a wrapper's `reducer`."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self._wrapper = wrapper
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        with torch.enable_grad():
+            self._wrapper._connected().before_forward()
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+
 def _costep_optimizer(optimizer: object) -> Optimizer:
-    if isinstance(optimizer, ZeroRedundancyOptimizer):
-        optimizer = optimizer.optim
-    if not isinstance(optimizer, Optimizer):
-        kind = type(optimizer)
+    ours = rule_optimizer(optimizer)
+    if ours is None:
+        kind = type(getattr(optimizer, "optim", optimizer))
         raise UsageError(
             "only costep.optim's rules can be fused, not "
             f"{kind.__module__}.{kind.__qualname__}"
         )
-    return optimizer
+    return ours

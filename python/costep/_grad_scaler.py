@@ -6,7 +6,8 @@ import torch
 from torch.amp.grad_scaler import OptState
 
 from costep._errors import UsageError
-from costep.optim import Optimizer, ZeroRedundancyOptimizer
+from costep.optim import Optimizer
+from costep.optim._zero import rule_optimizer
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -70,8 +71,5 @@ class GradScaler(torch.amp.GradScaler):
 
 
 def _fused(optimizer: torch.optim.Optimizer) -> Optimizer | None:
-    if isinstance(optimizer, ZeroRedundancyOptimizer):
-        optimizer = optimizer.optim
-    if isinstance(optimizer, Optimizer) and optimizer._mirror.is_fused():
-        return optimizer
-    return None
+    ours = rule_optimizer(optimizer)
+    return ours if ours is not None and ours._mirror.is_fused() else None

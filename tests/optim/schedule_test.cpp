@@ -1,4 +1,5 @@
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
 #include <torch/serialize/output-archive.h>
 
 #include "costep/optim/lr_scheduler.h"
@@ -41,6 +42,23 @@ TEST(LrScheduler, ScalesEachGroupAndResumes) {
   LrScheduler(optimizer, schedules::step_decay(1, 0.5)).set_steps(2);
   EXPECT_EQ(optimizer.lr(0), 0.25);
   EXPECT_EQ(optimizer.lr(1), 1);
+}
+
+TEST(LrScheduler, FollowsAMovedOptimizerAndMissesADestroyedOne) {
+  Optimizer first(random_params(), SGD{.lr = 1});
+  LrScheduler scheduler(first, schedules::step_decay(1, 0.5));
+  {
+    const Optimizer second = std::move(first);
+    scheduler.step();
+    EXPECT_EQ(second.lr(), 0.5);
+  }
+  EXPECT_THAT([&] { scheduler.step(); }, refuses("has been destroyed"));
+}
+
+TEST(LrScheduler, DrivesALibTorchOptimizer) {
+  torch::optim::SGD stock(random_params(), 4);
+  LrScheduler(stock, schedules::step_decay(1, 0.5)).set_steps(3);
+  EXPECT_EQ(stock.param_groups()[0].options().get_lr(), 0.5);
 }
 
 TEST(TorchAdapter, ServesLibTorchSchedulers) {

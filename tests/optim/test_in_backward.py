@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from costep import UsageError
 from costep.optim import InBackwardHandle, apply_optimizer_in_backward
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -127,7 +128,7 @@ def test_a_shared_weight_under_checkpointing(apply, reentrant):
     apply(torch.optim.SGD, ours.parameters(), {"lr": 0.1})
     x = batch()
     if reentrant:
-        with pytest.raises(RuntimeError, match="second gradient"):
+        with pytest.raises(UsageError, match="second gradient"):
             loss(ours, x).backward()
     else:
         loss(ours, x).backward()

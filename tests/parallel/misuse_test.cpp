@@ -1,4 +1,5 @@
 #include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/sgd.h>
 
 #include "costep/optim/in_backward.h"
 #include "tests/parallel/support.h"
@@ -9,7 +10,7 @@ namespace {
 TEST(Misuse, RanksWithDifferentModelsAreToldWhere) {
   on_each_backend(3, [](Group world) {
     const torch::nn::Linear layer(4, world.rank() == 2 ? 5 : 3);
-    EXPECT_THAT([&] { DistributedDataParallel(layer, world); },
+    EXPECT_THAT([&] { (void)DistributedDataParallel(layer, world); },
                 refuses("'weight', Float[3, 4] with strides [4, 1], but rank 2 "
                         "has the parameter 'weight', Float[5, 4]"));
   });
@@ -28,6 +29,26 @@ TEST(Misuse, RanksWithDifferentRatesChangeNothing) {
     Reference reference;
     reference.train(0, 1);
     expect_reference_weights(replica, reference);
+  });
+}
+
+TEST(Misuse, AnEmptyModule) {
+  spawn(1, [](Group world) {
+    EXPECT_THAT(
+        [&] { (void)DistributedDataParallel(std::shared_ptr<Net>(), world); },
+        refuses("the module is empty"));
+  });
+}
+
+TEST(Misuse, LibTorchSGDOnFusedParameters) {
+  spawn(2, [](Group world) {
+    Replica replica(world, Mode::kFused);
+    torch::optim::SGD stock(replica.net->weights(), 0.1);
+    replica.ddp.no_sync([&] { replica.backward(0); });
+    replica.backward(1);
+    stock.step();
+    stock.zero_grad();
+    EXPECT_THAT([&] { replica.backward(2); }, refuses("unfuse_optimizer"));
   });
 }
 

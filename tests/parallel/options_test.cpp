@@ -94,6 +94,80 @@ TEST(Join, IdleRanksKeepUpWithTheRateAndTheirShards) {
   });
 }
 
+TEST(Join, IdleRanksKeepTheirShardsOfAZeroRedundancyOptimizer) {
+  const auto clip_gradients = [](const Net& net) {
+    for (const at::Tensor& weight : net.weights()) {
+      if (weight.grad().defined()) {
+        weight.grad().clamp_(-0.01, 0.01);
+      }
+    }
+  };
+  on_each_backend(3, [&](Group world) {
+    Reference reference;
+    for (int step = 0; step < 4; ++step) {
+      reference.optimizer.param_groups()[0].options().set_lr(kRate * step);
+      loss_of(reference.net.forward(batch(step).slice(0, step < 2 ? 4 : 8)))
+          .backward();
+      clip_gradients(reference.net);
+      reference.step();
+    }
+    Replica replica(world, Mode::kAveraged);
+    ZeroRedundancyOptimizer zero(replica.net->weights(), world, AdamW{});
+    replica.ddp.join(
+        [&] {
+          for (int step = 0; step < 2 * world.rank(); ++step) {
+            zero.set_lr(kRate * step);
+            replica.backward(step);
+            clip_gradients(*replica.net);
+            zero.step();
+            zero.zero_grad();
+          }
+        },
+        {.divide_by_initial_world_size = false, .optimizers = {&zero}});
+    expect_reference_weights(replica, reference);
+  });
+}
+
+TEST(Join, IdleRanksGetSparseGradients) {
+  spawn(2, [](Group world) {
+    torch::nn::Embedding table(torch::nn::EmbeddingOptions(5, 2).sparse(true));
+    DistributedDataParallel ddp(table, world);
+    const at::Tensor expected = table->weight.detach().clone();
+    expected.slice(0, 1, 3).sub_(0.5);
+    ZeroRedundancyOptimizer zero(ddp.parameters(), ddp.group(), SGD{.lr = 1});
+    ddp.join(
+        [&] {
+          if (world.rank() == 1) {
+            ddp.forward(at::arange(1, 3)).sum().backward();
+            zero.step();
+          }
+        },
+        {.optimizers = {&zero}});
+    EXPECT_TRUE(table->weight.equal(expected));
+  });
+}
+
+TEST(Join, RefusesAZeroRedundancyOptimizerThatItCannotShadow) {
+  spawn(2, [](Group world) {
+    Replica replica(world, Mode::kAveraged);
+    const auto expect_refusal = [&](auto zero) {
+      const auto loop = [&] {
+        for (int step = 0; step <= world.rank(); ++step) {
+          replica.backward(step);
+          zero.step();
+          zero.zero_grad(false);
+        }
+      };
+      EXPECT_THAT([&] { replica.ddp.join(loop); },
+                  refuses("JoinOptions::optimizers"));
+    };
+    const Tensors weights = replica.net->weights();
+    expect_refusal(ZeroRedundancyOptimizer(weights, world, AdamW{}));
+    expect_refusal(
+        ZeroRedundancyOptimizer<torch::optim::AdamW>(weights, world));
+  });
+}
+
 TEST(Join, CanThrowOnEveryRank) {
   spawn(2, [](Group world) {
     Replica replica(world, Mode::kFused);

@@ -226,3 +226,16 @@ def test_a_fused_model_is_freed(rank):
     del model, optimizer
     gc.collect()
     assert [each() for each in alive] == [None] * 3
+
+
+@on_threads(2)
+def test_gradients_too_large_for_the_cache(rank):
+    layer = torch.nn.Linear(2051, 2049, bias=False)
+    model = costep.DistributedDataParallel(layer)
+    optimizer = costep.optim.SGD(model.parameters(), lr=1)
+    model.fuse_optimizer(optimizer)
+    before = layer.weight.detach().clone()
+    x, y = torch.arange(2051.0), torch.arange(2049.0)
+    model(x * (1 + 2 * rank)).backward(y)
+    optimizer.step()
+    torch.testing.assert_close(layer.weight, before - 2 * y.outer(x))

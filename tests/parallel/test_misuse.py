@@ -1,5 +1,7 @@
 """Mistakes raise, name their remedy, and change nothing."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 from torch import nn
@@ -73,8 +75,28 @@ def test_the_stock_scaler_and_unscaling(rank):
 def test_another_optimizer_on_fused_parameters(rank):
     model, _ = wrapped()
     other = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.raises(RuntimeError, match="unfuse_optimizer"):
+    with pytest.raises(UsageError, match="unfuse_optimizer"):
         train(model, other, range(2))
+
+
+@on_threads(2)
+def test_replacing_the_data_of_a_fused_gradient(rank):
+    model, optimizer = wrapped()
+    loss_of(model(share(0))).backward()
+    grad = model.module.gain.grad
+    grad.data = grad.data * 0.1
+    with pytest.raises(UsageError, match="gradient of 'gain' was changed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mode", ["averaged", "fused"])
+def test_uneven_inputs_without_join(mode):
+    def run(rank):
+        model, optimizer = wrapped(mode)
+        train(model, optimizer, range(1 + rank))
+
+    with pytest.raises(costep.CommError, match=r"under its join\(\)"):
+        costep.spawn(run, 2, threads=True, timeout=timedelta(seconds=2))
 
 
 @on_threads(2)

@@ -45,7 +45,8 @@ py::dict states_of(py::handle source) {
 
 }  // namespace
 
-Mirror::Mirror(const std::string& rule) : reader_(AnyRule::named(rule)) {}
+Mirror::Mirror(const std::string& rule)
+    : reader_(AnyRule::named(rule)), single_{{}, AnyRule::named(rule)} {}
 
 std::unique_lock<std::recursive_mutex> Mirror::lock() {
   std::unique_lock lock(core().mutex, std::try_to_lock);
@@ -128,6 +129,14 @@ bool Mirror::pull_state(py::handle source) {
   return true;
 }
 
+detail::ParamState Mirror::state_from(py::handle dict, const ParamGroup& group,
+                                      std::size_t index) const {
+  const detail::ErasedRule& rule = group.rule.erased();
+  const NamedTensors state = read_state(rule, dict);
+  reader_.check_whole(state, index);
+  return detail::ParamState::from_named(rule, state, index);
+}
+
 void Mirror::read_states(const py::dict& states) {
   std::unordered_map<PyObject*, py::handle> by_param;
   for (const auto& [param, state] : states) {
@@ -138,10 +147,7 @@ void Mirror::read_states(const py::dict& states) {
       [&](const ParamGroup& group, std::size_t index, const at::Tensor&) {
         if (const auto found = by_param.find(params_[index].ptr());
             found != by_param.end()) {
-          const detail::ErasedRule& rule = group.rule.erased();
-          const NamedTensors state = read_state(rule, found->second);
-          reader_.check_whole(state, index);
-          read[index] = detail::ParamState::from_named(rule, state, index);
+          read[index] = state_from(found->second, group, index);
         }
       });
   core().states = std::move(read);
@@ -167,6 +173,31 @@ void Mirror::publish(py::handle source) {
         }
       });
   states_seen_.clear();
+}
+
+void Mirror::step_param(py::handle source, const py::dict& options,
+                        std::size_t index, py::handle param, py::handle grad) {
+  const at::Tensor weight = tensor_or_none(param, "a parameter");
+  const at::Tensor gradient = tensor_or_none(grad, "a gradient");
+  detail::check_param(weight, index);
+  const auto held = lock();
+  reader_.read(options, single_, known_single_);
+  if (!gradient.defined()) {
+    return;
+  }
+  const py::dict states = states_of(source);
+  detail::ParamState state =
+      state_from(states.attr("get")(param, py::dict()), single_, index);
+  {
+    const py::gil_scoped_release released;
+    detail::Step step(core().kernels, 1);
+    step.add(single_, index, weight, gradient, state);
+    step.run({});
+  }
+  if (state.renewed) {
+    write_state(single_.rule.erased(), state,
+                states.attr("setdefault")(param, py::dict()));
+  }
 }
 
 }  // namespace costep::python

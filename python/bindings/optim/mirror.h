@@ -39,6 +39,11 @@ class Mirror {
   /// Puts new state into `source`.
   void publish(py::handle source);
 
+  /// Updates parameter number `index`, of the group `options`, and reads
+  /// nothing of the others. It is for an optimizer without a placement.
+  void step_param(py::handle source, const py::dict& options, std::size_t index,
+                  py::handle param, py::handle grad);
+
   /// Lets go of every tensor, unless a placement needs them.
   void forget();
 
@@ -53,8 +58,12 @@ class Mirror {
  private:
   void read_groups(const py::list& groups);
   void read_states(const py::dict& states);
+  detail::ParamState state_from(py::handle dict, const ParamGroup& group,
+                                std::size_t index) const;
 
   OptionReader reader_;
+  ParamGroup single_;  // the options of the last step_param()
+  std::vector<OptionValue> known_single_;
   Optimizer optimizer_{std::vector<ParamGroup>{}};
   std::vector<std::vector<OptionValue>> known_options_;  // of each group
   std::vector<py::handle> params_;  // owned by groups_seen_

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "bindings/backward_errors.h"
 #include "bindings/optim/mirror.h"
 #include "costep/optim/in_backward.h"
 
@@ -121,7 +122,7 @@ void adopt_state(Mirror& mirror, py::handle source) {
 /// The placement holds `source`, which holds the mirror, so all three live
 /// until leave_backward().
 void enter_backward(Mirror& mirror, const py::object& source,
-                    std::int64_t accumulation_steps) {
+                    std::int64_t accumulation_steps, bool register_hook) {
   const auto held = share(source);
   const auto before = [&mirror, held] {
     const py::gil_scoped_acquire gil;
@@ -136,8 +137,9 @@ void enter_backward(Mirror& mirror, const py::object& source,
   };
   const auto lock = mirror.lock();
   mirror.pull(source);
-  detail::place_in_backward(
-      {mirror.optimizer().core(), {accumulation_steps}, {before, after}});
+  detail::place_in_backward({mirror.optimizer().core(),
+                             {accumulation_steps, register_hook},
+                             {before, after, raise_in_python}});
 }
 
 void leave_backward(Mirror& mirror, py::handle source) {
@@ -201,6 +203,7 @@ PYBIND11_MODULE(_optim, module) {
       .def(py::init<std::string>())
       .def("step", &step)
       .def("apply_gradients", &apply_gradients)
+      .def("step_param", &Mirror::step_param)
       .def("zero_grad", &zero_grad)
       .def("create_state", &create_state)
       .def("publish", &publish)
@@ -218,6 +221,10 @@ PYBIND11_MODULE(_optim, module) {
              });
   module.def("restore", &restore);
   module.def("instruction_sets", &instruction_sets);
+  module.def("instruction_set", [] {
+    const detail::Kernels chosen;
+    return chosen.aten ? "aten" : kernels::name_of(chosen.isa);
+  });
 }
 
 }  // namespace costep::python

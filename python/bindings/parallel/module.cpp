@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings/backward_errors.h"
 #include "bindings/parallel/module_view.h"
 #include "costep/parallel/fuse.h"
 #include "costep/parallel/reducer.h"
@@ -41,9 +42,9 @@ std::unique_ptr<Replica> make_replica(py::handle module,
     const py::gil_scoped_acquire gil;
     return slots->tensors();
   };
-  const Replica::Model model{module.ptr(), std::move(params),
+  const Replica::Model model{module.ptr(),       std::move(params),
                              std::move(buffers), live_buffers,
-                             std::move(sparse)};
+                             std::move(sparse),  raise_in_python};
   const py::gil_scoped_release no_gil;
   return std::make_unique<Replica>(model, group, options);
 }

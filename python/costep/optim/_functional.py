@@ -61,7 +61,8 @@ def as_functional_optim(
     """The costep twin of a `torch.optim` class, with no parameters yet.
 
     The other arguments are its options. Parameters join through `step_param`
-    or `add_param_group`.
+    or `add_param_group`. As in PyTorch's functional form, the rate of SGD is
+    0.01 unless it is given.
 
     >>> optimizer = as_functional_optim(torch.optim.SGD, lr=0.5)
     >>> weight = torch.ones(2)
@@ -69,4 +70,7 @@ def as_functional_optim(
     >>> weight.tolist()
     [0.5, 0.0]
     """
-    return require_twin(optim_cls)([{"params": []}], *args, **kwargs)
+    twin = require_twin(optim_cls)
+    if twin is SGD and not args:
+        kwargs.setdefault("lr", 1e-2)
+    return twin([{"params": []}], *args, **kwargs)

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from costep._errors import UsageError
 from costep.optim._functional import require_twin
 from costep.optim._optimizer import Optimizer
 
@@ -50,7 +49,8 @@ def apply_optimizer_in_backward(
         optimizer_class: A class of `costep.optim`, or its `torch.optim` twin.
         params: Parameters or parameter groups.
         optimizer_kwargs: The optimizer's options, except `max_grad_norm`.
-        register_hook: Must be true.
+        register_hook: If false, backward updates nothing until a
+            `costep.DistributedDataParallel` has wrapped the parameters.
         accumulation_steps: How many backward passes that reach these
             parameters make one update.
 
@@ -64,8 +64,8 @@ def apply_optimizer_in_backward(
     ([0.5, 1.0], None)
     >>> handle.remove()
     """
-    if not register_hook:
-        raise UsageError("register_hook=False is not supported")
     optimizer = require_twin(optimizer_class)(params, **optimizer_kwargs)
-    optimizer._mirror.enter_backward(optimizer, accumulation_steps)
+    optimizer._mirror.enter_backward(
+        optimizer, accumulation_steps, bool(register_hook)
+    )
     return InBackwardHandle(optimizer)

@@ -1,15 +1,24 @@
 """The base class: torch.optim's interface over the C++ optimizer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
+from itertools import count
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.autograd import profiler
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from costep import _optim
 from costep._errors import UsageError
+from costep.optim._scaling import forget_scaling
 
 _Loss = TypeVar("_Loss")
 
@@ -39,6 +48,7 @@ class Optimizer(torch.optim.Optimizer):
 
     _rule: ClassVar[str]
     _result = _optim.Result()
+    _places: Mapping[int, tuple[int, int, int]] = {}
 
     # For costep's GradScaler and a fused step.
     _loss_scale: float | None = None
@@ -51,6 +61,25 @@ class Optimizer(torch.optim.Optimizer):
             )
         _optim.check_groups(self._rule, [{**defaults, "params": []}])
         super().__init__(params, defaults)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., _Loss]) -> Callable[..., _Loss]:
+        """PyTorch's wrapper, but only while a hook or a profiler looks on."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> _Loss:
+            if (
+                profiler._is_profiler_enabled
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            ):
+                return observed(self, *args, **kwargs)
+            return func(self, *args, **kwargs)
+
+        return step
 
     @cached_property
     def _mirror(self) -> _optim.Mirror:
@@ -93,8 +122,7 @@ class Optimizer(torch.optim.Optimizer):
         # GradScaler sets these two for the length of its call.
         found_inf = getattr(self, "found_inf", None)
         if found_inf is not None and self._mirror.is_fused():
-            vars(self).pop("found_inf")  # which that call would have done
-            vars(self).pop("grad_scale", None)
+            forget_scaling(self)
             raise UsageError(
                 "torch.amp.GradScaler sees only this rank's gradients, so the "
                 "ranks of a fused optimizer could disagree on an overflow; use "
@@ -123,23 +151,44 @@ class Optimizer(torch.optim.Optimizer):
         self._result = self._mirror.apply_gradients(self, grads)
         self._opt_called = True  # what schedulers ask about
 
+    @torch._disable_dynamo
     def step_param(
         self, param: torch.Tensor, grad: torch.Tensor | None
     ) -> None:
         """Update one parameter, which joins the last group if it is new."""
         if any(group.get("max_grad_norm") for group in self.param_groups):
             raise UsageError("max_grad_norm needs all gradients in one call")
-        params = params_of(self)
-        grads = [grad if p is param else None for p in params]
-        if any(p is param for p in params):
-            self.apply_gradients(grads)
-            return
-        self.param_groups[-1]["params"].append(param)
-        try:
-            self.apply_gradients([*grads, grad])
-        except Exception:
-            self.param_groups[-1]["params"].pop()
-            raise
+        place = self._place_of(param)
+        if place is None:
+            self.param_groups[-1]["params"].append(param)
+            try:
+                self.step_param(param, grad)
+            except Exception:
+                self.param_groups[-1]["params"].pop()
+                raise
+        elif self._mirror.placement():
+            params = params_of(self)
+            self.apply_gradients([grad if p is param else None for p in params])
+        else:
+            self._mirror.step_param(self, *place, param, grad)
+            self._opt_called = True
+
+    def _place_of(
+        self, param: torch.Tensor
+    ) -> tuple[dict[str, Any], int] | None:
+        """The group and number of `param`, from a table that may be stale."""
+        groups = self.param_groups
+        with suppress(KeyError, IndexError):
+            g, i, index = self._places[id(param)]
+            if groups[g]["params"][i] is param:
+                return groups[g], index
+        numbers = count()
+        self._places = {
+            id(each): (g, i, next(numbers))
+            for g, group in enumerate(groups)
+            for i, each in enumerate(group["params"])
+        }
+        return self._place_of(param) if id(param) in self._places else None
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:

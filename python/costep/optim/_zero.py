@@ -11,7 +11,8 @@ from torch.optim.optimizer import ParamsT, StateDict
 from costep import _groups
 from costep._errors import UsageError
 from costep.optim._functional import native_twin_of
-from costep.optim._optimizer import params_of
+from costep.optim._optimizer import Optimizer, params_of
+from costep.optim._scaling import handed_on, scaling_of
 from costep.optim._zero_parts import ByElement, ByTensor, options_of
 
 
@@ -104,24 +105,13 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         return loss
 
     def _step(self, has_inputs: bool, **kwargs: Any) -> Any:
-        # GradScaler sets these two for the length of its call.
-        names = ("found_inf", "grad_scale")
-        scaling = {name: vars(self).get(name) for name in names}
+        scaling = scaling_of(self)
         if self._join_config.enable and not self._parts.is_fused():
             if has_inputs:
                 Join.notify_join_context(self)
             scaling = self._inform_idle_ranks(has_inputs, scaling)
-        given = {k: v for k, v in scaling.items() if v is not None}
-        vars(self.optim).update(given)
-        try:
+        with handed_on(scaling, self, self.optim):
             return self._parts.step(self, **kwargs)
-        except UsageError:
-            for name in given:  # or the scaler would leave them here
-                vars(self).pop(name, None)
-            raise
-        finally:
-            for name in given:
-                vars(self.optim).pop(name, None)
 
     def _inform_idle_ranks(
         self, has_inputs: bool, scaling: dict[str, Any]
@@ -197,6 +187,13 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
             "a ZeroRedundancyOptimizer cannot be copied or pickled; save its "
             "state_dict()"
         )
+
+
+def rule_optimizer(optimizer: object) -> Optimizer | None:
+    """The costep optimizer that `optimizer` is or divides, if there is one."""
+    if isinstance(optimizer, ZeroRedundancyOptimizer):
+        optimizer = optimizer.optim
+    return optimizer if isinstance(optimizer, Optimizer) else None
 
 
 class _Shadow(JoinHook):

@@ -111,7 +111,8 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
             "a parameter of shape ", param.sizes(),
             " already belongs to an optimizer in backward or to a "
             "DistributedDataParallel, which takes its gradient; remove that "
-            "first, or give the optimizer to the wrapper's fuse_optimizer()");
+            "first, or give the optimizer to the wrapper's fuse_optimizer(). "
+            "Ranks that are threads must each build their own model");
       }
     }
     for (std::size_t i = 0; i < params_.size(); ++i) {
@@ -171,6 +172,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       listener->gradient_ready(index, again);
     } catch (...) {
       close_pass();
+      listener->translate_error();
       throw;
     }
   }
@@ -194,9 +196,15 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
     if (!listener || token != pass_.lock()) {
       return;
     }
-    if (!await_outer_task(token)) {
-      close_pass();
+    if (await_outer_task(token)) {
+      return;
+    }
+    close_pass();
+    try {
       listener->end_pass();
+    } catch (...) {
+      listener->translate_error();
+      throw;
     }
   }
 

@@ -25,6 +25,10 @@ class BackwardListener {
   /// The outermost backward() is about to return.
   virtual void end_pass() = 0;
 
+  /// Called while the exception that fails backward() is being handled. It may
+  /// throw another in its place.
+  virtual void translate_error() const = 0;
+
   /// Stores a parameter's gradient somewhere other than `.grad`, and returns
   /// the one that was there.
   using Swap = c10::function_ref<at::Tensor(const at::Tensor& param,

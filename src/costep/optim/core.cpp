@@ -1,10 +1,74 @@
 #include "costep/optim/core.h"
 
+#include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "costep/error.h"
 
 namespace costep::detail {
+namespace {
+
+[[gnu::always_inline]] inline void prefetch_header(const at::Tensor& tensor) {
+  const auto* start =
+      reinterpret_cast<const char*>(tensor.unsafeGetTensorImpl());
+  for (std::size_t byte = 0; byte < sizeof(c10::TensorImpl); byte += 64) {
+    __builtin_prefetch(start + byte);
+  }
+}
+
+[[gnu::always_inline]] inline void prefetch_storage(const at::Tensor& tensor) {
+  const auto* start = reinterpret_cast<const char*>(
+      tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  // It need not start on a cache line, and an undefined tensor has none.
+  __builtin_prefetch(kernels::displace(start, 16));
+  __builtin_prefetch(kernels::displace(start, 63));
+}
+
+/// A step on the gradients that `grad_of(index, param)` points to.
+///
+/// The checks follow pointers through five tensors a parameter, which the last
+/// update has pushed out of the cache. So they go in blocks, each level of
+/// whose pointers is asked for at once.
+Step plan_with(OptimizerCore& core, const auto& grad_of) {
+  constexpr std::size_t kBlock = 16;
+  Step step(core.kernels, core.states.size());
+  std::size_t first = 0;
+  for (const ParamGroup& group : core.groups) {
+    for (std::size_t done = 0; done < group.params.size(); done += kBlock) {
+      const std::size_t count = std::min(kBlock, group.params.size() - done);
+      const at::Tensor* params = &group.params[done];
+      ParamState* states = &core.states[first];
+      std::array<const at::Tensor*, kBlock> grads{};
+      for (std::size_t i = 0; i < count; ++i) {
+        prefetch_header(params[i]);
+        prefetch_header(states[i].step);
+        prefetch_header(states[i].slots[0]);
+        prefetch_header(states[i].slots[1]);
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        grads[i] = grad_of(first + i, params[i]);
+        prefetch_header(*grads[i]);
+        prefetch_storage(params[i]);
+        prefetch_storage(states[i].step);
+        prefetch_storage(states[i].slots[0]);
+        prefetch_storage(states[i].slots[1]);
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        prefetch_storage(*grads[i]);
+      }
+      for (std::size_t i = 0; i < count; ++i) {
+        if (grads[i]->defined()) {
+          step.add(group, first + i, params[i], *grads[i], states[i]);
+        }
+      }
+      first += count;
+    }
+  }
+  return step;
+}
+
+}  // namespace
 
 void Placement::adopt_shards(OptimizerCore& core,
                              std::vector<ParamState> states) {
@@ -12,15 +76,9 @@ void Placement::adopt_shards(OptimizerCore& core,
 }
 
 Step OptimizerCore::plan() {
-  Step step(kernels, states.size());
-  for_each_param(
-      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
-        if (const at::Tensor& grad = param.unsafeGetTensorImpl()->grad();
-            grad.defined()) {
-          step.add(group, index, param, grad, states[index]);
-        }
-      });
-  return step;
+  return plan_with(*this, [](std::size_t, const at::Tensor& param) {
+    return &param.unsafeGetTensorImpl()->grad();
+  });
 }
 
 Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
@@ -32,14 +90,9 @@ Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
     refuse("this optimizer is ", placement->description(),
            ", so it takes gradients only from backward; call step()");
   }
-  Step step(kernels, states.size());
-  for_each_param(
-      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
-        if (grads[index].defined()) {
-          step.add(group, index, param, grads[index], states[index]);
-        }
-      });
-  return step;
+  return plan_with(*this, [&](std::size_t index, const at::Tensor&) {
+    return &grads[index];
+  });
 }
 
 void OptimizerCore::require_whole_state() const {

@@ -33,7 +33,8 @@ struct OnGpu {
 
 }  // namespace
 
-bool has_gpu_kernel(const ErasedRule& rule, c10::Device device) {
+[[gnu::noinline]] bool has_gpu_kernel(const ErasedRule& rule,
+                                      c10::Device device) {
   return runtime_for(device).has(*rule.type);
 }
 

@@ -16,9 +16,10 @@ class InBackward final : public Placement,
                          public BackwardListener,
                          public std::enable_shared_from_this<InBackward> {
  public:
-  InBackward(const std::shared_ptr<OptimizerCore>& core, std::int64_t period,
-             PassCallbacks callbacks)
-      : core_(core), period_(period), callbacks_(std::move(callbacks)) {}
+  explicit InBackward(const Applied& applied)
+      : core_(applied.core),
+        options_(applied.options),
+        callbacks_(applied.callbacks) {}
 
   void watch(const OptimizerCore& core) {
     std::vector<at::Tensor> params;
@@ -59,7 +60,9 @@ class InBackward final : public Placement,
 
   bool leave_backward(OptimizerCore& /*core*/) override { return true; }
 
-  Applied applied() const { return {core_.lock(), {period_}, callbacks_}; }
+  Applied applied() const { return {core_.lock(), options_, callbacks_}; }
+
+  void translate_error() const override { callbacks_.translate_error(); }
 
   void begin_pass() override {
     if (std::ranges::any_of(frozen_, &at::Tensor::requires_grad)) {
@@ -68,7 +71,8 @@ class InBackward final : public Placement,
           "and would never be updated; remove the optimizer from backward and "
           "apply it again");
     }
-    updating_ = passes_ + 1 >= period_;
+    updating_ =
+        options_.register_hook && passes_ + 1 >= options_.accumulation_steps;
     if (const auto core = core_.lock(); core && updating_) {
       callbacks_.before();
       const std::scoped_lock lock(core->mutex);
@@ -123,7 +127,7 @@ class InBackward final : public Placement,
   }
 
   std::weak_ptr<OptimizerCore> core_;
-  std::int64_t period_;
+  InBackwardOptions options_;
   PassCallbacks callbacks_;
   std::vector<Watched> watched_;
   std::vector<at::Tensor> frozen_;
@@ -158,8 +162,7 @@ void place_in_backward(const Applied& applied) {
   }
   const std::scoped_lock lock(core->mutex);
   refuse_clipping(core->groups);
-  const auto placement =
-      std::make_shared<InBackward>(core, options.accumulation_steps, callbacks);
+  const auto placement = std::make_shared<InBackward>(applied);
   placement->watch(*core);
   core->place(placement);
 }

@@ -11,6 +11,10 @@ namespace costep {
 struct InBackwardOptions {
   /// The number of backward passes whose gradients make one update.
   std::int64_t accumulation_steps = 1;
+
+  /// If false, backward() updates nothing until a DistributedDataParallel has
+  /// wrapped the parameters.
+  bool register_hook = true;
 };
 
 /// Makes backward() update each of the optimizer's parameters as its gradient
@@ -36,6 +40,7 @@ namespace detail {
 struct PassCallbacks {
   std::function<void()> before = [] {};
   std::function<void()> after = [] {};
+  std::function<void()> translate_error = [] {};  ///< see BackwardListener
 };
 
 /// An optimizer that is applied in backward.

@@ -22,6 +22,40 @@ double fraction(std::int64_t done, std::int64_t steps) {
          static_cast<double>(steps);
 }
 
+/// Reads and sets the rates of an optimizer, without keeping it alive.
+class Rates {
+ public:
+  explicit Rates(const Optimizer& optimizer) : core_(optimizer.core()) {}
+
+  std::vector<double> operator()() const {
+    const auto core = alive();
+    const std::scoped_lock lock(core->mutex);
+    std::vector<double> lrs;
+    lrs.reserve(core->groups.size());
+    for (const ParamGroup& group : core->groups) {
+      lrs.push_back(group.rule.lr());
+    }
+    return lrs;
+  }
+
+  void operator()(std::size_t group, double lr) const {
+    const auto core = alive();
+    const std::scoped_lock lock(core->mutex);
+    core->groups[group].set_options({{"lr", lr}});
+  }
+
+ private:
+  std::shared_ptr<detail::OptimizerCore> alive() const {
+    auto core = core_.lock();
+    if (!core) {
+      detail::refuse("the optimizer of this LrScheduler has been destroyed");
+    }
+    return core;
+  }
+
+  std::weak_ptr<detail::OptimizerCore> core_;
+};
+
 }  // namespace
 
 namespace schedules {
@@ -59,7 +93,13 @@ Schedule warm_up(std::int64_t steps, Schedule after) {
 }  // namespace schedules
 
 LrScheduler::LrScheduler(Optimizer& optimizer, Schedule schedule)
-    : optimizer_(&optimizer), schedule_(std::move(schedule)) {
+    : LrScheduler(Rates(optimizer), Rates(optimizer), std::move(schedule)) {}
+
+LrScheduler::LrScheduler(std::function<std::vector<double>()> lrs, SetLr set_lr,
+                         Schedule schedule)
+    : lrs_(std::move(lrs)),
+      set_lr_(std::move(set_lr)),
+      schedule_(std::move(schedule)) {
   set_steps(0);
 }
 
@@ -72,19 +112,18 @@ void LrScheduler::set_steps(std::int64_t steps) {
     detail::refuse("the schedule's factor at step ", steps, " is ", factor,
                    ", but must be finite and not negative");
   }
-  detail::OptimizerCore& core = *optimizer_->core();
-  const std::scoped_lock lock(core.mutex);
-  for (std::size_t g = 0; g < core.groups.size(); ++g) {
+  const std::vector<double> lrs = lrs_();
+  for (std::size_t g = 0; g < lrs.size(); ++g) {
     if (g == initial_lrs_.size()) {
-      initial_lrs_.push_back(core.groups[g].rule.lr());
+      initial_lrs_.push_back(lrs[g]);
     }
-    core.groups[g].set_options({{"lr", initial_lrs_[g] * factor}});
+    set_lr_(g, initial_lrs_[g] * factor);
   }
   steps_ = steps;
 }
 
 void LrScheduler::resume(std::int64_t steps, std::vector<double> initial_lrs) {
-  const std::size_t groups = optimizer_->param_groups().size();
+  const std::size_t groups = lrs_().size();
   if (initial_lrs.size() > groups ||
       !std::ranges::all_of(initial_lrs, [](double lr) { return lr >= 0; })) {
     detail::refuse("a schedule over ", groups, " groups cannot start from the ",

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "costep/optim/optimizer.h"
@@ -34,9 +35,36 @@ Schedule warm_up(std::int64_t steps, Schedule after);
 ///     scheduler.step();
 class LrScheduler {
  public:
+  /// Sets the rate of one group.
+  using SetLr = std::function<void(std::size_t group, double lr)>;
+
   /// Takes the present rates as the initial ones, so construct it before any
-  /// state is loaded. The optimizer must outlive it.
+  /// state is loaded. It follows the optimizer through a move.
   LrScheduler(Optimizer& optimizer, Schedule schedule);
+
+  /// The same for a LibTorch optimizer, which must outlive it and not move.
+  template <class Stock>
+    requires requires(Stock& stock) {
+      stock.param_groups()[0].options().set_lr(1.0);
+    }
+  LrScheduler(Stock& optimizer, Schedule schedule)
+      : LrScheduler(
+            [&optimizer] {
+              std::vector<double> lrs;
+              for (const auto& group : optimizer.param_groups()) {
+                lrs.push_back(group.options().get_lr());
+              }
+              return lrs;
+            },
+            [&optimizer](std::size_t group, double lr) {
+              optimizer.param_groups()[group].options().set_lr(lr);
+            },
+            std::move(schedule)) {}
+
+  /// The same for anything else, such as a DistributedOptimizer: `lrs` returns
+  /// the rate of each group.
+  LrScheduler(std::function<std::vector<double>()> lrs, SetLr set_lr,
+              Schedule schedule);
 
   /// Sets the rates of the next step.
   void step() { set_steps(steps_ + 1); }
@@ -54,7 +82,8 @@ class LrScheduler {
   void resume(std::int64_t steps, std::vector<double> initial_lrs);
 
  private:
-  Optimizer* optimizer_;
+  std::function<std::vector<double>()> lrs_;
+  SetLr set_lr_;
   Schedule schedule_;
   std::vector<double> initial_lrs_;
   std::int64_t steps_ = 0;

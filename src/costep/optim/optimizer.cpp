@@ -4,6 +4,7 @@
 
 #include "costep/error.h"
 #include "costep/optim/core.h"
+#include "costep/optim/gradients.h"
 
 namespace costep {
 namespace {
@@ -88,18 +89,7 @@ void Optimizer::zero_grad(bool set_to_none) {
   }
   core_->for_each_param(
       [&](const ParamGroup&, std::size_t, const at::Tensor& param) {
-        if (!param.grad().defined()) {
-          return;
-        }
-        at::Tensor& grad = param.mutable_grad();
-        if (set_to_none) {
-          grad.reset();
-          return;
-        }
-        if (grad.requires_grad()) {
-          grad.detach_();
-        }
-        grad.zero_();
+        detail::clear_gradient(param, set_to_none);
       });
 }
 
@@ -114,7 +104,8 @@ void Optimizer::add_param_group(ParamGroup group) {
   set_groups(*core_, std::move(groups));
 }
 
-std::vector<ParamGroup> Optimizer::param_groups() const {
+// NOLINTNEXTLINE(readability-const-return-type)
+const std::vector<ParamGroup> Optimizer::param_groups() const {
   const std::scoped_lock lock(core_->mutex);
   return core_->groups;
 }

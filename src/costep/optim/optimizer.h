@@ -16,7 +16,7 @@ struct OptimizerCore;
 
 /// The options of a ParamGroup that belong to no rule.
 struct OptimizerOptions {
-  std::optional<double> max_grad_norm;
+  std::optional<double> max_grad_norm = std::nullopt;
   bool master_weights = false;
 };
 
@@ -72,8 +72,10 @@ class Optimizer {
   /// Adds parameters that the optimizer does not have yet.
   void add_param_group(ParamGroup group);
 
-  /// A copy of the groups.
-  std::vector<ParamGroup> param_groups() const;
+  /// A copy of the groups. It is const because editing it would change nothing;
+  /// use set_options().
+  // NOLINTNEXTLINE(readability-const-return-type)
+  const std::vector<ParamGroup> param_groups() const;
 
   /// The parameters, group after group.
   std::vector<at::Tensor> parameters() const;
@@ -100,7 +102,12 @@ class Optimizer {
   /// For placements.
   const std::shared_ptr<detail::OptimizerCore>& core() const { return core_; }
 
+  /// For wrappers: a second handle to this optimizer, which keeps it alive.
+  Optimizer alias() const { return *this; }
+
  private:
+  Optimizer(const Optimizer&) = default;
+
   std::shared_ptr<detail::OptimizerCore> core_;
 };
 

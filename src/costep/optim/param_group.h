@@ -16,7 +16,7 @@ struct ParamGroup {
 
   /// Clips gradients inside the update. The norm is taken over all the
   /// optimizer's groups that set this.
-  std::optional<double> max_grad_norm;
+  std::optional<double> max_grad_norm = std::nullopt;
 
   /// Keeps the state, and a copy of each parameter, in float32 where the
   /// parameter is float16 or bfloat16.

@@ -113,9 +113,9 @@ bool ParamState::fits(const ParamGroup& group, const at::Tensor& param) const {
                                        : matches(master, param, dtype));
 }
 
-ParamState ParamState::completed(const ParamGroup& group,
-                                 const at::Tensor& param,
-                                 std::size_t index) const {
+[[gnu::noinline]] ParamState ParamState::completed(const ParamGroup& group,
+                                                   const at::Tensor& param,
+                                                   std::size_t index) const {
   const StateMode mode;
   const ErasedRule& rule = group.rule.erased();
   const c10::ScalarType dtype = state_dtype(group, param.scalar_type());

@@ -1,7 +1,5 @@
 #include "costep/optim/step.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
@@ -11,65 +9,14 @@
 
 #include "costep/error.h"
 #include "costep/kernels/driver.h"
+#include "costep/optim/gradients.h"
 #include "costep/optim/inspect.h"
 
 namespace costep::detail {
 namespace {
 
-void check_pair(const char* rule, std::size_t index, const at::Tensor& param,
-                const at::Tensor& grad) {
-  if (!same_sizes(grad, param)) {
-    refuse(rule, ": the gradient of parameter ", index, " has shape ",
-           grad.sizes(), ", but the parameter has ", param.sizes());
-  }
-  if (grad.dtype() != param.dtype() || grad.device() != param.device()) {
-    refuse(rule, ": the gradient of parameter ", index, " is ",
-           grad.scalar_type(), " on ", grad.device(), ", but the parameter is ",
-           param.scalar_type(), " on ", param.device());
-  }
-  if (!param.is_contiguous() &&
-      at::has_internal_overlap(param) == at::MemOverlap::Yes) {
-    refuse(rule, ": elements of parameter ", index, " share memory; clone it");
-  }
-  if (param.is_inference() && !c10::InferenceMode::is_enabled()) {
-    refuse(rule, ": parameter ", index,
-           " was created in inference mode, and cannot change outside it");
-  }
-}
-
-/// `grad` in a form that update_any() takes.
-at::Tensor usable(const ErasedRule& rule, std::size_t index,
-                  const at::Tensor& grad) {
-  if (grad.layout() == at::kStrided) {
-    if (rule.sparse == Sparse::kRowsOnly) {
-      refuse(rule.name, " takes only sparse gradients, but that of parameter ",
-             index, " is dense");
-    }
-    return grad;
-  }
-  if (!grad.is_sparse() || rule.sparse == Sparse::kRefused) {
-    refuse(rule.name,
-           " does not support sparse gradients, but that of parameter ", index,
-           " has the layout ", grad.layout(),
-           "; SGD, Adagrad and SparseAdam take COO gradients");
-  }
-  const at::Tensor detached = grad.detach();
-  for (std::int64_t dim = 0;
-       grad.is_cpu() && grad._nnz() > 0 && dim < grad.sparse_dim(); ++dim) {
-    const auto [low, high] = detached._indices()[dim].aminmax();
-    if (low.item<std::int64_t>() < 0 ||
-        high.item<std::int64_t>() >= grad.size(dim)) {
-      refuse(rule.name, ": the sparse gradient of parameter ", index,
-             " has an index outside its shape ", grad.sizes());
-    }
-  }
-  return rule.sparse == Sparse::kDensified || grad.sparse_dim() == 0
-             ? detached.to_dense()
-             : detached.coalesce();
-}
-
 /// A graph would repeat this step's constants in every later step.
-void refuse_capture(c10::Device device) {
+[[gnu::noinline]] void refuse_capture(c10::Device device) {
   if (!device.is_cuda()) {
     return;
   }
@@ -152,17 +99,19 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
   entries_.reserve(capacity);
 }
 
-void Step::add(const ParamGroup& group, std::size_t index,
-               const at::Tensor& param, const at::Tensor& grad,
-               ParamState& state, const Peers* peers) {
+// Flattened, so that its checks share their loads. What is rare is noinline.
+[[gnu::flatten, gnu::hot]] void Step::add(
+    const ParamGroup& group, std::size_t index, const at::Tensor& param,
+    const at::Tensor& grad, ParamState& state, const Peers* peers) {
   const ErasedRule& rule = group.rule.erased();
-  check_pair(rule.name, index, param, grad);
+  check_gradient(rule.name, index, param, grad);
   const auto format = format_of(param.scalar_type(), group.master_weights);
   if (!format) {
     refuse(rule.name, ": parameter ", index, " is ", param.scalar_type(),
            ", but must be float16, bfloat16, float32, float64 or complex");
   }
-  Entry entry{&group, &param, usable(rule, index, grad), &state, &state, {}};
+  Entry entry{&group, &param, usable_gradient(rule, index, grad),
+              &state, &state, {}};
   if (!state.fits(group, param)) {
     entry.next = &renewed_.emplace_front(state.completed(group, param, index));
     for (int k = 0; k < kMaxSlots; ++k) {
@@ -358,7 +307,7 @@ void Step::update(const kernels::Verdict& verdict,
   }
 }
 
-void Step::commit() {
+[[gnu::flatten]] void Step::commit() {
   for (const Entry& entry : entries_) {
     if (entry.next != entry.state) {
       *entry.state = std::move(*entry.next);

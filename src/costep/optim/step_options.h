@@ -18,16 +18,16 @@ struct StepOptions {
 
   /// The factor by which the loss was scaled. Gradients are divided by it, and
   /// the step is skipped if any of them is not finite.
-  std::optional<double> loss_scale;
+  std::optional<double> loss_scale = std::nullopt;
 
   /// The norm to clip by, in place of the norm of this optimizer's own scaled
   /// gradients: for a model that several optimizers share between them.
-  std::optional<double> grad_norm;
+  std::optional<double> grad_norm = std::nullopt;
 
   /// What torch.amp.GradScaler hands over, one number each: gradients are
   /// divided by the first, and the step is skipped unless the second is zero.
-  at::TensorBase scaler_scale;
-  at::TensorBase found_inf;
+  at::TensorBase scaler_scale = {};
+  at::TensorBase found_inf = {};
 
   /// Lets a step in the GPU kernels return before the host knows its result.
   bool non_blocking = false;

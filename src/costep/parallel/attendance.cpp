@@ -5,10 +5,25 @@
 namespace costep::detail {
 namespace {
 
-constexpr std::array kEventNames{"nothing", "forward()", "backward()", "step()",
-                                 "step() without a synchronised backward()"};
+constexpr std::array kEventNames{"nothing",
+                                 "forward()",
+                                 "backward()",
+                                 "step()",
+                                 "step() without a synchronised backward()",
+                                 "a ZeroRedundancyOptimizer's step()"};
 
 }  // namespace
+
+void blame_uneven_inputs(c10::function_ref<void()> communicate) {
+  try {
+    communicate();
+  } catch (const CommError& error) {
+    throw CommError(c10::str(
+        error.what(),
+        " (DistributedDataParallel was averaging gradients; if the ranks have "
+        "different numbers of batches, run the loop under its join())"));
+  }
+}
 
 Roll Attendance::call_roll(const Group& channel, Event event) const {
   if (!enabled) {

@@ -4,12 +4,18 @@
 // event, and starts with a roll call. Ranks that have inputs are present and
 // name the event. The others are absent: they learn what it is, and shadow it.
 
+#include <c10/util/FunctionRef.h>
+
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <vector>
 
 #include "costep/comm/group.h"
 
 namespace costep::detail {
+
+struct OptimizerCore;
 
 struct Event {
   enum Kind : std::uint8_t {
@@ -18,6 +24,7 @@ struct Event {
     kPass,          ///< a synchronised backward pass
     kStep,          ///< a fused step after such a pass
     kFlushingStep,  ///< a fused step on gradients that no pass has reduced
+    kZeroStep,      ///< a step of a ZeroRedundancyOptimizer
   };
 
   Kind kind = kNone;
@@ -35,12 +42,20 @@ struct Roll {
   double weight = 1.0;  ///< multiplies the average over all ranks
 };
 
+/// Runs communication that follows a backward pass. If it fails, the error says
+/// how to train on uneven inputs, which is the usual cause.
+void blame_uneven_inputs(c10::function_ref<void()> communicate);
+
 struct Attendance {
   bool enabled = false;
   bool divide_by_initial_world_size = true;
 
   /// Called before this rank names an event.
   std::function<void()> notify;
+
+  /// The owners of kZeroStep. Without this list those steps are no events,
+  /// since PyTorch's Join has a turn for each optimizer.
+  std::optional<std::vector<OptimizerCore*>> optimizers;
 
   /// Every rank calls this. Unless enabled it sends nothing.
   Roll call_roll(const Group& channel, Event event) const;

@@ -1,6 +1,7 @@
 #include "costep/parallel/bucket.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
@@ -10,27 +11,12 @@
 #include <string_view>
 
 #include "costep/comm/streams.h"
+#include "costep/kernels/copy.h"
 #include "costep/kernels/span.h"
+#include "costep/optim/inspect.h"
 
 namespace costep::detail {
 namespace {
-
-/// A hash of the first cache line of `view` that is not all zeros. It shows a
-/// rescaling through `.data()`, as by clip_grad_norm_, which bumps no version.
-std::size_t sample_of(const at::Tensor& view) {
-  if (!view.is_cpu()) {
-    return 0;  // to look would wait for the GPU
-  }
-  constexpr std::array<char, kLineBytes> kZeros{};
-  const auto* line = static_cast<const char*>(view.const_data_ptr());
-  for (const char* end = line + padded_bytes(view); line != end;
-       line += kLineBytes) {
-    if (std::memcmp(line, kZeros.data(), kLineBytes) != 0) {
-      return std::hash<std::string_view>{}({line, kLineBytes});
-    }
-  }
-  return 0;
-}
 
 /// Makes sure that the member's loan is still in the bucket, and returns it.
 const at::Tensor& loan_of(Bucket::Member& member) {
@@ -40,7 +26,33 @@ const at::Tensor& loan_of(Bucket::Member& member) {
   return member.loan;
 }
 
-void collect_dense(Bucket::Member& member, at::Tensor& grad) {
+/// Copies a dense gradient into its `view` in a block of `block_bytes`.
+void copy_gradient(const at::Tensor& view, const at::Tensor& grad,
+                   std::int64_t block_bytes) {
+  // Below the first, ATen's call costs more than it can gain from its threads.
+  // A block above the second has left the cache by the time it is read.
+  constexpr std::size_t kSmall = 128 << 10;
+  constexpr std::int64_t kUncached = 16 << 20;
+  const std::size_t bytes = view.nbytes();
+  if (bytes == 0 || !is_plain(grad) || grad.strides() != view.strides() ||
+      (bytes > kSmall && at::get_num_threads() > 1)) {
+    view.copy_(grad);
+    return;
+  }
+  void* to = address_of(view);
+  const void* from = address_of(grad);
+  const auto distance =
+      static_cast<std::size_t>(std::abs(reinterpret_cast<std::intptr_t>(to) -
+                                        reinterpret_cast<std::intptr_t>(from)));
+  if (bytes > kSmall && block_bytes >= kUncached && distance >= bytes) {
+    kernels::copy_past_cache(to, from, bytes);
+  } else {
+    std::memmove(to, from, bytes);
+  }
+}
+
+void collect_dense(Bucket::Member& member, at::Tensor& grad,
+                   std::int64_t block_bytes) {
   const at::Tensor& view = member.view;
   if (!grad.defined()) {
     view.zero_();
@@ -58,7 +70,8 @@ void collect_dense(Bucket::Member& member, at::Tensor& grad) {
   if (grad.is_sparse()) {
     view.zero_().add_(grad);
   } else {
-    view.copy_(grad.layout() == at::kStrided ? grad : grad.to_dense());
+    copy_gradient(view, grad.layout() == at::kStrided ? grad : grad.to_dense(),
+                  block_bytes);
   }
   if (member.loan.defined()) {
     grad = loan_of(member);
@@ -101,6 +114,21 @@ std::string describe(const Trainable& trainable) {
                   trainable.sparse_dim > 0 ? " and a sparse gradient" : "");
 }
 
+std::size_t sample_of(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) {
+    return 0;  // to look would wait for the GPU
+  }
+  constexpr std::array<char, kLineBytes> kZeros{};
+  const auto* line = static_cast<const char*>(tensor.const_data_ptr());
+  for (const char* end = line + padded_bytes(tensor); line != end;
+       line += kLineBytes) {
+    if (std::memcmp(line, kZeros.data(), kLineBytes) != 0) {
+      return std::hash<std::string_view>{}({line, kLineBytes});
+    }
+  }
+  return 0;
+}
+
 at::Tensor lend(const at::Tensor& tensor) {
   if (!tensor.is_cpu()) {
     return tensor.variable_data();
@@ -118,7 +146,7 @@ void Bucket::collect(std::size_t m) {
   if (is_sparse) {
     sparse = as_sparse(member.trainable, grad);
   } else {
-    collect_dense(member, grad);
+    collect_dense(member, grad, block.bytes());
   }
   if (member.present && owner() != 0) {
     member.version = grad._version();
@@ -173,6 +201,7 @@ bool Bucket::is_untouched(std::size_t m) const {
   const at::Tensor& grad = member.trainable.param.grad();
   return member.present
              ? grad.is_same(member.loan) && grad._version() == member.version &&
+                   grad.const_data_ptr() == member.view.const_data_ptr() &&
                    sample_of(member.view) == member.sample
              : !grad.defined();
 }

@@ -22,6 +22,11 @@ inline std::int64_t padded_bytes(const at::Tensor& param) {
 /// ours out of the arena. On a GPU it is an alias, which the allocator knows.
 at::Tensor lend(const at::Tensor& tensor);
 
+/// A hash of the first cache line of a tensor in the arena that is not all
+/// zeros; 0 on a GPU. It shows writes through `.data()`, as by LibTorch's
+/// clip_grad_norm_ and SGD, which bump no version.
+std::size_t sample_of(const at::Tensor& tensor);
+
 /// A parameter whose gradient is reduced.
 struct Trainable {
   std::string name;

@@ -65,8 +65,8 @@ void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion) {
   if (reducer->has_hook()) {
     refuse(
         "fuse_optimizer: a fused optimizer does its own reduction, so it "
-        "cannot "
-        "be combined with a communication hook other than bf16_compress_hook "
+        "cannot be combined with a communication hook other than "
+        "bf16_compress_hook "
         "or fp16_compress_hook");
   }
   const std::vector<Trainable>& trainables = reducer->model().trainables;

@@ -36,7 +36,6 @@ FusedStep::FusedStep(std::shared_ptr<Reducer> reducer, const Fusion& fusion,
 StepResult FusedStep::step(OptimizerCore& core, const StepOptions& options) {
   reducer_->check_in_use();
   reducer_->settle();
-  check_step_options(options);
   if (timing_ != Timing::kInStep &&
       (options.loss_scale || options.grad_scale != 1)) {
     refuse(
@@ -80,7 +79,8 @@ void FusedStep::shadow_step(const Roll& roll) {
 StepResult FusedStep::run_step(OptimizerCore& core, StepOptions options,
                                const Roll& roll) {
   gather_strays();
-  borrow_settings(core, roll, options);
+  roll_ = roll;
+  borrowed_ = borrow_settings(channel(), roll, core.groups, options);
   if (roll.event.kind == Event::kFlushingStep) {
     reducer_->flush(owner_, roll, /*average_rest=*/!wholes().empty());
     for (const auto& [index, exchange] : exchanges_) {
@@ -89,7 +89,7 @@ StepResult FusedStep::run_step(OptimizerCore& core, StepOptions options,
   }
   Update all = plan(core, shards(), options);
   all.wholes = true;
-  meet(all.groups, options);
+  blame_uneven_inputs([&] { meet(all.groups, options); });
   const StepResult result = update(core, all);
   stage_ = Stage::kIdle;
   passes_ = 0;
@@ -114,23 +114,29 @@ void FusedStep::forget_gradients(OptimizerCore& /*core*/) {
 }
 
 bool FusedStep::leave_backward(OptimizerCore& core) {
-  if (is_unattended()) {
-    consolidate(core, std::nullopt);
+  if (!is_unattended()) {
+    return false;
   }
-  return is_unattended();
+  try {
+    consolidate(core, std::nullopt);
+  } catch (const CommError&) {
+    callbacks_ = {};  // no pass can follow, and they may own the optimizer
+    throw;
+  }
+  return true;
 }
 
 // Whoever loads state loads weights too, which is no other optimizer's step.
 
 void FusedStep::adopt_state(OptimizerCore& core) {
   Sharded::adopt_state(core);
-  versions_.clear();
+  seen_.clear();
 }
 
 void FusedStep::adopt_shards(OptimizerCore& core,
                              std::vector<ParamState> states) {
   Sharded::adopt_shards(core, std::move(states));
-  versions_.clear();
+  seen_.clear();
 }
 
 // The reducer's side.
@@ -186,7 +192,8 @@ void FusedStep::begin_pass(const std::optional<Roll>& roll) {
     refuse_outsiders(*core);
     gather_strays();
     StepOptions none;
-    borrow_settings(*core, *roll, none);
+    roll_ = *roll;
+    borrowed_ = borrow_settings(channel(), *roll, core->groups, none);
     updated_with_ = fingerprint(core->groups, none);
   }
 }
@@ -217,9 +224,10 @@ void FusedStep::reduce(const Bucket& bucket, const Group& channel) {
 void FusedStep::end_pass() {
   if (timing_ == Timing::kInStep) {
     stage_ = Stage::kReduced;
-    versions_.clear();
+    seen_.clear();
     for (const Shard* shard : shards()) {
-      versions_.push_back(shard->trainable.param._version());
+      seen_.push_back(
+          {shard->trainable.param._version(), sample_of(shard->home)});
     }
   }
   const auto core = updating_ ? core_.lock() : nullptr;
@@ -259,21 +267,6 @@ const Exchange& FusedStep::exchange_of(const Bucket& bucket) const {
   return exchanges_.at(bucket.index);
 }
 
-void FusedStep::borrow_settings(const OptimizerCore& core, const Roll& roll,
-                                StepOptions& options) {
-  roll_ = roll;
-  borrowed_.clear();
-  if (!roll.full) {
-    std::vector<ParamGroup> groups = core.groups;
-    StepOptions taken = options;
-    take_settings(channel(), roll.root, groups, taken);
-    if (!roll.here) {
-      borrowed_ = std::move(groups);
-      options = taken;
-    }
-  }
-}
-
 Sharded::Update FusedStep::plan(const OptimizerCore& core,
                                 std::span<Shard* const> shards,
                                 const StepOptions& options) const {
@@ -309,27 +302,36 @@ void FusedStep::refuse_edits() const {
       if (!bucket.is_untouched(m)) {
         refuse("the gradient of '", bucket.members[m].trainable.name,
                "' was changed between backward() and a fused step(), when it "
-               "holds only this rank's share; clip with max_grad_norm, and "
-               "scale the loss with costep's GradScaler");
+               "holds only this rank's share; to clip, give the optimizer "
+               "max_grad_norm, and to scale the loss, use costep's GradScaler");
       }
     }
   }
 }
 
-/// Refuses if every weight that had a gradient has changed without our step().
+/// Refuses if the weights that had a gradient have changed without our step():
+/// all by their versions, or most by their samples, which can miss a change.
 void FusedStep::refuse_other_optimizer() const {
   const Shard* changed = nullptr;
-  for (std::size_t i = 0; i < versions_.size(); ++i) {
+  std::size_t present = 0;
+  std::size_t bumped = 0;
+  std::size_t overwritten = 0;
+  for (std::size_t i = 0; i < seen_.size(); ++i) {
     const Shard* shard = shards()[i];
     const auto [exchange, member] = routes_[shard->index];
-    if (exchange->bucket().members[member].present) {
-      if (shard->trainable.param._version() == versions_[i]) {
-        return;
-      }
+    if (!exchange->bucket().members[member].present) {
+      continue;
+    }
+    ++present;
+    if (shard->trainable.param._version() != seen_[i].version) {
+      ++bumped;
+      changed = shard;
+    } else if (sample_of(shard->home) != seen_[i].sample) {
+      ++overwritten;
       changed = shard;
     }
   }
-  if (changed != nullptr) {
+  if (changed != nullptr && (bumped == present || 2 * overwritten > present)) {
     refuse("'", changed->trainable.name,
            "' belongs to a fused optimizer, but something else has changed it "
            "since backward(). Its .grad is not averaged, so call "

@@ -48,6 +48,12 @@ class FusedStep final : public Sharded, public Destination {
     std::size_t member = 0;
   };
 
+  /// What shows whether a weight has been written since.
+  struct Seen {
+    std::int64_t version;
+    std::size_t sample;
+  };
+
   Source source_of(const Shard& shard) const override;
   bool reads_in_place() const;
   const Exchange& exchange_of(const Bucket& bucket) const;
@@ -56,9 +62,6 @@ class FusedStep final : public Sharded, public Destination {
   void refuse_edits() const;
   void refuse_other_optimizer() const;
 
-  /// Fills `borrowed_` if some ranks are absent, whose own settings are stale.
-  void borrow_settings(const OptimizerCore& core, const Roll& roll,
-                       StepOptions& options);
   Update plan(const OptimizerCore& core, std::span<Shard* const> shards,
               const StepOptions& options) const;
   StepResult run_step(OptimizerCore& core, StepOptions options,
@@ -74,13 +77,13 @@ class FusedStep final : public Sharded, public Destination {
   std::vector<Route> routes_;                  // by parameter
 
   Stage stage_ = Stage::kIdle;
-  Roll roll_;  // of the present pass or step
-  std::vector<ParamGroup> borrowed_;
-  std::int64_t passes_ = 0;             // since the last update
-  bool updating_ = false;               // in the present pass
-  bool met_ = false;                    // likewise
-  std::uint64_t updated_with_ = 0;      // the settings of an update in backward
-  std::vector<std::int64_t> versions_;  // of the weights, when it was reduced
+  Roll roll_;                         // of the present pass or step
+  std::vector<ParamGroup> borrowed_;  // if this rank is absent
+  std::int64_t passes_ = 0;           // since the last update
+  bool updating_ = false;             // in the present pass
+  bool met_ = false;                  // likewise
+  std::uint64_t updated_with_ = 0;    // the settings of an update in backward
+  std::vector<Seen> seen_;  // by shard, when the last pass was reduced
 };
 
 }  // namespace costep::detail

@@ -24,14 +24,17 @@ struct GradScalerOptions {
 ///     scaler.update();
 class GradScaler {
  public:
+  /// Refuses options that are out of range.
   explicit GradScaler(const GradScalerOptions& options = {});
 
+  /// The loss times the scale, in float32 or wider.
   at::Tensor scale(const at::Tensor& loss) const;
 
   /// Steps on the unscaled gradients, unless they have overflowed. `.grad`
   /// stays scaled, so clip with `max_grad_norm`. `Stepper` is an Optimizer, or
   /// anything else with its step().
   template <class Stepper>
+    requires requires(Stepper& stepper) { stepper.step(StepOptions{}); }
   StepResult step(Stepper& optimizer) {
     if (!options_.enabled) {
       return optimizer.step();
@@ -45,6 +48,7 @@ class GradScaler {
   /// Adjusts the scale, once all optimizers have stepped.
   void update();
 
+  /// The present scale, or 1 if disabled.
   double get_scale() const { return options_.enabled ? scale_ : 1; }
 
   /// The state, under the names that torch.amp.GradScaler uses.

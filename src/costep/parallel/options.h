@@ -1,6 +1,10 @@
 #pragma once
 
+#include <vector>
+
 namespace costep {
+
+class Optimizer;
 
 /// The options of DistributedDataParallel.
 struct DataParallelOptions {
@@ -40,6 +44,11 @@ struct JoinOptions {
   /// Throws a UsageError on every rank as soon as one is out of inputs. A model
   /// with collectives of its own needs this.
   bool throw_on_early_termination = false;
+
+  /// Each ZeroRedundancyOptimizer that the loop steps. A rank without inputs
+  /// goes on updating its shards of those. One that is left out, or that runs a
+  /// LibTorch optimizer, throws a UsageError on every rank once one is out.
+  std::vector<Optimizer*> optimizers = {};
 };
 
 }  // namespace costep

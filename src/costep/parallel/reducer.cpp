@@ -215,7 +215,7 @@ void Reducer::drop_gradients() const {
   }
 }
 
-Event Reducer::shadow() {
+Roll Reducer::shadow() {
   check_in_use();
   settle();
   const Roll roll = attendance_.call_roll(channel_, {});
@@ -234,7 +234,7 @@ Event Reducer::shadow() {
     default:
       break;
   }
-  return roll.event;
+  return roll;
 }
 
 }  // namespace costep::detail

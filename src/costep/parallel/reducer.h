@@ -26,6 +26,8 @@ class Reducer final : public BackwardListener,
     std::function<std::vector<at::Tensor>()> buffers;
 
     const void* module = nullptr;  ///< only to be compared
+
+    std::function<void()> translate_error;  ///< see BackwardListener
   };
 
   Reducer(Group channel, Model model, const LayoutOptions& options);
@@ -87,14 +89,15 @@ class Reducer final : public BackwardListener,
   void flush(std::size_t owner, const Roll& roll, bool average_rest);
 
   /// For a rank that is out of inputs: takes part in the next event of those
-  /// that are not. Returns that event, which is none if all ranks are out.
-  Event shadow();
+  /// that are not. Its kind is none if all ranks are out.
+  Roll shadow();
 
   void drop_gradients() const;
 
   void begin_pass() override;
   void gradient_ready(std::size_t index, bool again) override;
   void end_pass() override;
+  void translate_error() const override { model_.translate_error(); }
   bool serves_passes_apart() const override;
   void end_pass_apart(Swap swap) override;
 
@@ -116,6 +119,7 @@ class Reducer final : public BackwardListener,
   void lay_out();
   void start_filling();
   void launch_ready();
+  void finish_pass();
   std::shared_ptr<Destination> destination_of(const Bucket& bucket) const;
   void for_each_destination(c10::function_ref<void(Destination&)> visit) const;
 

@@ -92,9 +92,12 @@ void Reducer::launch_ready() {
 }
 
 void Reducer::end_pass() {
-  if (!roll_) {
-    return;
+  if (roll_) {
+    blame_uneven_inputs([&] { finish_pass(); });
   }
+}
+
+void Reducer::finish_pass() {
   const int root = roll_->root;
   if (learning_) {
     agree_on_arrivals(channel_, root, seen_, model_.trainables);

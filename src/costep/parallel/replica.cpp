@@ -11,7 +11,7 @@
 #include "costep/parallel/data_parallel.h"
 #include "costep/parallel/fuse.h"
 #include "costep/parallel/reducer.h"
-#include "costep/parallel/sharded.h"
+#include "costep/parallel/zero_step.h"
 
 namespace costep {
 
@@ -98,7 +98,7 @@ Predecessors predecessors_of(const Reducer::Model& model) {
 
 Replica::Replica(const Model& model, const Group& group,
                  const DataParallelOptions& options)
-    : options_(options) {
+    : group_(group), options_(options) {
   const LayoutOptions layout{cap_in_bytes(options.bucket_cap_mb),
                              options.gradient_as_bucket_view};
   std::vector<std::string> lines{
@@ -106,7 +106,9 @@ Replica::Replica(const Model& model, const Group& group,
       c10::str("broadcast_buffers ", options.broadcast_buffers),
       c10::str("init_sync ", options.init_sync),
       c10::str("find_unused_parameters ", options.find_unused_parameters)};
-  Reducer::Model sorted{.buffers = model.live_buffers, .module = model.module};
+  Reducer::Model sorted{.buffers = model.live_buffers,
+                        .module = model.module,
+                        .translate_error = model.translate_error};
   std::vector<at::Tensor> everything;
   for (Trainable& entry : distinct(model.params)) {
     check_param(entry.param, everything.size());
@@ -202,11 +204,20 @@ void Replica::join(const std::function<void()>& loop,
     must_stay_even_ = false;
   });
   attendance = {true, options.divide_by_initial_world_size};
+  attendance.optimizers.emplace();
+  for (const Optimizer* optimizer : options.optimizers) {
+    if (optimizer == nullptr) {
+      refuse("join: one of the optimizers is null");
+    }
+    attendance.optimizers->push_back(optimizer->core().get());
+  }
   must_stay_even_ = options.throw_on_early_termination;
   loop();
   bool had_last_inputs = true;
-  for (Event event; (event = reducer_->shadow()).kind != Event::kNone;) {
-    if (event.kind == Event::kForward) {
+  for (Roll roll; (roll = reducer_->shadow()).event.kind != Event::kNone;) {
+    if (roll.event.kind == Event::kZeroStep) {
+      shadow_zero_step(attendance, roll);
+    } else if (roll.event.kind == Event::kForward) {
       refuse("rank ", reducer_->channel().rank(), " has run out of inputs");
     }
     had_last_inputs = false;

@@ -31,13 +31,17 @@ class Replica {
 
     /// Parameters whose gradients will be sparse, should the first pass not
     /// show it.
-    std::vector<at::Tensor> sparse;
+    std::vector<at::Tensor> sparse = {};
+
+    /// May replace an exception on its way out of backward().
+    std::function<void()> translate_error = [] {};
   };
 
   Replica(const Model& model, const Group& group,
           const DataParallelOptions& options);
 
   const std::shared_ptr<Reducer>& reducer() const { return reducer_; }
+  const Group& group() const { return group_; }
   const DataParallelOptions& options() const { return options_; }
 
   void before_forward();
@@ -52,6 +56,7 @@ class Replica {
 
  private:
   std::shared_ptr<Reducer> reducer_;
+  Group group_;
   DataParallelOptions options_;
   bool must_stay_even_ = false;  // in a join that throws
 };

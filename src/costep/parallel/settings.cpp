@@ -67,8 +67,12 @@ void require_same_settings(const Group& channel,
                     lines);
 }
 
-void take_settings(const Group& channel, int root, std::span<ParamGroup> groups,
-                   StepOptions& options) {
+std::vector<ParamGroup> borrow_settings(const Group& channel, const Roll& roll,
+                                        std::span<const ParamGroup> groups,
+                                        StepOptions& options) {
+  if (roll.full) {
+    return {};
+  }
   std::vector<double> numbers;
   for_each_setting(groups, options, [&](int, const auto&, double number) {
     numbers.push_back(number);
@@ -77,9 +81,14 @@ void take_settings(const Group& channel, int root, std::span<ParamGroup> groups,
     require_same_settings(channel, groups, options);
   }
   channel.broadcast(
-      at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble), root);
+      at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble),
+      roll.root);
+  if (roll.here) {
+    return {};
+  }
+  std::vector<ParamGroup> borrowed(groups.begin(), groups.end());
   auto next = numbers.begin();
-  for (ParamGroup& group : groups) {
+  for (ParamGroup& group : borrowed) {
     OptionMap taken = group.options();
     for_each_option(taken, [&]<class T>(const auto&, T& number) {
       number = static_cast<T>(*next++);
@@ -92,6 +101,7 @@ void take_settings(const Group& channel, int root, std::span<ParamGroup> groups,
   options.grad_scale = next[0];
   options.loss_scale = optional(next[1]);
   options.grad_norm = optional(next[2]);
+  return borrowed;
 }
 
 }  // namespace costep::detail

@@ -2,8 +2,8 @@
 
 // An update's settings are its groups' options and its StepOptions.
 
-#include "costep/comm/group.h"
 #include "costep/optim/core.h"
+#include "costep/parallel/attendance.h"
 
 namespace costep::detail {
 
@@ -16,8 +16,11 @@ void require_same_settings(const Group& channel,
                            std::span<const ParamGroup> groups,
                            const StepOptions& options);
 
-/// Replaces the settings with those of rank `root`. All ranks call this.
-void take_settings(const Group& channel, int root, std::span<ParamGroup> groups,
-                   StepOptions& options);
+/// If some ranks are absent, whose own settings are stale, gives those the
+/// root's `options` and returns them its groups. Others get no groups. All
+/// ranks call this.
+std::vector<ParamGroup> borrow_settings(const Group& channel, const Roll& roll,
+                                        std::span<const ParamGroup> groups,
+                                        StepOptions& options);
 
 }  // namespace costep::detail

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "costep/optim/gradients.h"
 #include "costep/parallel/agreement.h"
 #include "costep/parallel/broadcast.h"
-#include "costep/parallel/sharded.h"
+#include "costep/parallel/zero_step.h"
 
 namespace costep {
 namespace detail {
@@ -17,49 +18,6 @@ constexpr const char* kDiffer =
 Trainable numbered(std::size_t index, const at::Tensor& param) {
   return trainable_of(c10::str("parameter ", index), param);
 }
-
-class ZeroStep final : public Sharded {
- public:
-  ZeroStep(const Group& channel, const OptimizerCore& core, Division division)
-      : Sharded(channel, core, std::move(division)) {}
-
-  const char* description() const override {
-    return "a ZeroRedundancyOptimizer";
-  }
-
-  StepResult step(OptimizerCore& core, const StepOptions& options) override {
-    check_step_options(options);
-    gather_strays();
-    std::vector<bool> present;
-    core.for_each_param(
-        [&](const ParamGroup&, std::size_t, const at::Tensor& param) {
-          present.push_back(param.grad().defined());
-        });
-    meet(core.groups, options, std::hash<std::vector<bool>>{}(present));
-    const StepResult result = update(core, {.groups = core.groups,
-                                            .options = options,
-                                            .shards = shards(),
-                                            .wholes = true});
-    std::vector<Shard*> written;
-    std::ranges::copy_if(
-        shards(), std::back_inserter(written), [&](const Shard* shard) {
-          return !result.skipped && shard->trainable.param.grad().defined();
-        });
-    bump_versions(written);
-    return result;
-  }
-
-  void forget_gradients(OptimizerCore& /*core*/) override {}
-
- private:
-  Source source_of(const Shard& shard) const override {
-    const at::Tensor& grad = shard.trainable.param.grad();
-    if (!grad.defined()) {
-      return {};
-    }
-    return {shard.part(shard.flatten(grad.detach()), channel().rank())};
-  }
-};
 
 }  // namespace
 
@@ -109,6 +67,25 @@ std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
     owned_[owners[i]].push_back(params[i]);
   }
   return owners;
+}
+
+void TensorOwners::begin_step() const {
+  for (const std::vector<at::Tensor>& owned : owned_) {
+    const auto trained =
+        std::ranges::find_if(owned, &at::Tensor::requires_grad);
+    if (trained != owned.end()) {
+      announce_zero_step(*trained, nullptr);
+      return;
+    }
+  }
+}
+
+void TensorOwners::zero_grad(bool set_to_none) const {
+  for (const std::vector<at::Tensor>& owned : owned_) {
+    for (const at::Tensor& param : owned) {
+      clear_gradient(param, set_to_none);
+    }
+  }
 }
 
 void TensorOwners::publish() const {

@@ -22,6 +22,12 @@ class TensorOwners {
   /// Shares out more tensors, and returns the owner of each.
   std::vector<int> add(const std::vector<at::Tensor>& params);
 
+  /// Refuses if a rank has run out of inputs in a join().
+  void begin_step() const;
+
+  /// Drops the `.grad` of every tensor, or fills it with zeros.
+  void zero_grad(bool set_to_none) const;
+
   /// Copies each tensor that requires a gradient from its owner to all ranks.
   void publish() const;
 
@@ -52,23 +58,24 @@ class ZeroRedundancyOptimizer {
         optim_(own_params(group.rank()),
                std::forward<Arguments>(arguments)...) {}
 
+  ZeroRedundancyOptimizer(ZeroRedundancyOptimizer&&) noexcept = default;
+
+  /// Updates this rank's tensors, and exchanges the new weights.
   void step() {
+    owners_.begin_step();
     optim_.step();
     owners_.publish();
   }
 
-  /// Drops the `.grad` of every parameter, whoever owns it.
-  void zero_grad() {
-    for (const at::Tensor& param : params_) {
-      param.mutable_grad().reset();
-    }
-  }
+  /// Drops each `.grad`, or fills it with zeros, whoever owns it.
+  void zero_grad(bool set_to_none = true) { owners_.zero_grad(set_to_none); }
 
   /// Every parameter, whoever owns it.
   const std::vector<at::Tensor>& parameters() const { return params_; }
 
   /// This rank's optimizer, for schedulers and for saving its state.
   Inner& optim() { return optim_; }
+  const Inner& optim() const { return optim_; }
 
  private:
   std::vector<at::Tensor> own_params(int rank) {
@@ -93,6 +100,7 @@ class ZeroRedundancyOptimizer {
 template <>
 class ZeroRedundancyOptimizer<Optimizer> : public Optimizer {
  public:
+  /// As the constructors of Optimizer.
   ZeroRedundancyOptimizer(std::vector<at::Tensor> params, const Group& group,
                           AnyRule rule, const OptimizerOptions& options = {});
   ZeroRedundancyOptimizer(std::vector<ParamGroup> groups, const Group& group);
