@@ -231,7 +231,6 @@ TEST(Rendezvous, ReadsSlurmHostLists) {
   EXPECT_EQ(detail::first_host("r[1,2]n[5].cluster"), "r1n5.cluster");
 }
 
-// It needs 10 GiB: run it with --gtest_also_run_disabled_tests.
 TEST(Size, WhatBypassesTheCachesArrivesWholeAtAnyAlignment) {
   for (const Ranks kind : all_kinds()) {
     run_ranks(kind, 2, [](Group group) {
@@ -261,6 +260,7 @@ TEST(Size, WhatBypassesTheCachesArrivesWholeAtAnyAlignment) {
   }
 }
 
+// It needs 10 GiB: run it with --gtest_also_run_disabled_tests.
 TEST(Size, DISABLED_PastTwoGibibytes) {
   constexpr std::int64_t kCount = (std::int64_t{1} << 31) + 1000;
   for (const Ranks kind : all_kinds()) {

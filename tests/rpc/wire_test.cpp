@@ -135,6 +135,17 @@ TEST(Spares, MemoryIsLentAgainOnlyOnceItsTensorIsDead) {
   EXPECT_EQ(static_cast<const char*>(third.data())[kBytes - 6], 7);
 }
 
+TEST(Spares, KeepNothingOnceClosed) {
+  auto spares = std::make_shared<detail::Spares>();
+  c10::Storage early = spares->storage(3 << 20);
+  c10::Storage late = spares->storage(3 << 20);
+  early = {};
+  EXPECT_EQ(spares->bytes(), 3 << 20);
+  spares->close();
+  late = {};
+  EXPECT_EQ(spares->bytes(), 0);
+}
+
 TEST(Wire, RecycledFramesCarryNothingOver) {
   detail::Spares spares;
   detail::Decoder decoder;

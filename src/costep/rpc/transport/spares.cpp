@@ -53,7 +53,7 @@ void Spares::put(size_t bytes, Memory memory) {
     return;  // A forked child may have inherited the mutex locked.
   }
   const std::lock_guard lock(mutex_);
-  if (bytes_ + bytes <= kMostSpareBytes) {
+  if (!closed_ && bytes_ + bytes <= kMostSpareBytes) {
     std::deque<Spare>& shelf = shelves_[{memory.index(), bytes}];
     shelf.push_back({std::move(memory), costep::detail::Clock::now()});
     bytes_ += bytes;
@@ -99,6 +99,19 @@ void Spares::trim(costep::detail::Clock::time_point stale) {
       bytes_ -= kind.second;
     }
   }
+}
+
+size_t Spares::bytes() {
+  const std::lock_guard lock(mutex_);
+  return bytes_;
+}
+
+void Spares::close() {
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  trim(costep::detail::Clock::time_point::max());
 }
 
 }  // namespace costep::rpc::detail

@@ -37,6 +37,12 @@ class Spares : public std::enable_shared_from_this<Spares> {
   /// Frees what has been unused since before `stale`.
   void trim(costep::detail::Clock::time_point stale);
 
+  /// How much is kept.
+  size_t bytes();
+
+  /// Frees everything, and keeps nothing from now on.
+  void close();
+
  private:
   using Memory = std::variant<std::string, c10::DataPtr>;
   using Kind = std::pair<size_t, size_t>;  // The alternative, and the size.
@@ -55,6 +61,7 @@ class Spares : public std::enable_shared_from_this<Spares> {
   std::mutex mutex_;
   std::map<Kind, std::deque<Spare>> shelves_;  // The oldest are in front.
   size_t bytes_ = 0;
+  bool closed_ = false;
 };
 
 }  // namespace costep::rpc::detail

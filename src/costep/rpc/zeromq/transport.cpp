@@ -325,7 +325,7 @@ void ZeroMqTransport::close() {
   }
   listener_ = nullptr;
   take_leave();
-  spares_->trim(Clock::time_point::max());
+  spares_->close();
   std::shared_ptr<Links> links;
   const std::lock_guard lock(outbound_mutex_);
   links.swap(links_);
