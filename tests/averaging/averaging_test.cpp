@@ -160,6 +160,18 @@ TEST(PostLocalSGDOptimizer, TakesALibTorchOptimizerAndTheUsersSchedule) {
   });
 }
 
+TEST(PostLocalSGDOptimizer, KeepsItsInnerOptimizerAlive) {
+  spawn(2, [](Group world) {
+    const auto make = [&] {
+      Optimizer inner({new_weight()}, SGD{.lr = 0.5});
+      return PostLocalSGDOptimizer(inner, std::make_shared<OnSquares>(world));
+    };
+    PostLocalSGDOptimizer optimizer = make();
+    optimizer.optim().set_lr(1);
+    expect_averagings(optimizer, {1, 4});
+  });
+}
+
 TEST(PostLocalSGDOptimizer, ASkippedStepStillJoinsTheAveraging) {
   spawn(2, [](Group world) {
     const at::Tensor weight = new_weight();

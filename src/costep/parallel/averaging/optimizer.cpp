@@ -51,7 +51,7 @@ PostLocalSGDOptimizer::PostLocalSGDOptimizer(
     const PostLocalSGDOptimizerOptions& options)
     : PostLocalSGDOptimizer(std::move(averager), options) {
   detail::require_local_update(*optimizer.core());
-  ours_ = &optimizer;
+  ours_ = std::make_unique<Optimizer>(optimizer.alias());
 }
 
 PostLocalSGDOptimizer::PostLocalSGDOptimizer(

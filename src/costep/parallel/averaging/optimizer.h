@@ -19,9 +19,9 @@ struct PostLocalSGDOptimizerOptions {
 };
 
 /// Steps an optimizer on this rank alone, and then lets an averager take its
-/// turn. Groups, options and schedulers stay with the inner optimizer, which
-/// must outlive this one. Where it keeps master weights, the averager gets
-/// those in place of the rounded parameters.
+/// turn. Groups, options and schedulers stay with the inner optimizer. Where it
+/// keeps master weights, the averager gets those in place of the rounded
+/// parameters.
 ///
 ///     PostLocalSGDOptimizer optimizer(
 ///         inner, std::make_shared<PeriodicModelAverager>(4, 100, world));
@@ -33,13 +33,14 @@ class PostLocalSGDOptimizer {
     checkpoint::Value averager;
   };
 
-  /// Refuses an optimizer that is fused, now or at any later averaging.
+  /// Keeps `optimizer` alive, and refuses one that is fused, now or at any
+  /// later averaging.
   PostLocalSGDOptimizer(Optimizer& optimizer,
                         std::shared_ptr<ModelAverager> averager,
                         const PostLocalSGDOptimizerOptions& options = {});
 
-  /// With a LibTorch optimizer there is no `average_state`, StepOptions or
-  /// state_dict(); save it with checkpoint::save.
+  /// A LibTorch optimizer must outlive this one. With it there is no optim(),
+  /// `average_state`, StepOptions or state_dict(); use checkpoint::save.
   PostLocalSGDOptimizer(torch::optim::Optimizer& optimizer,
                         std::shared_ptr<ModelAverager> averager,
                         const PostLocalSGDOptimizerOptions& options = {});
@@ -57,6 +58,9 @@ class PostLocalSGDOptimizer {
 
   /// The inner optimizer's present parameters, group after group.
   std::vector<at::Tensor> parameters() const;
+
+  /// The inner optimizer, for schedulers and options.
+  Optimizer& optim() const { return ours("optim()"); }
 
   ModelAverager& averager() const { return *averager_; }
 
@@ -79,7 +83,7 @@ class PostLocalSGDOptimizer {
   void with_exact_weights(
       const std::function<void(at::TensorList)>& average) const;
 
-  Optimizer* ours_ = nullptr;
+  std::unique_ptr<Optimizer> ours_;
   torch::optim::Optimizer* theirs_ = nullptr;
   std::shared_ptr<ModelAverager> averager_;
   PostLocalSGDOptimizerOptions options_;
