@@ -205,3 +205,25 @@ def test_a_second_init_process_group_is_explained():
     with pytest.raises(ValueError, match="twice") as raised:
         costep.spawn(lambda _: dist.init_process_group("costep"), 1, True)
     assert "remove that call" in raised.value.__notes__[-1]
+
+
+def test_a_failure_stops_ranks_that_are_busy_in_a_channel_of_their_own():
+    training, stopped = threading.Event(), []
+
+    def work(rank):
+        pair = dist.new_group([0, 1])
+        if rank == 2:
+            training.wait()
+            raise KeyError("the cause")
+        model = torch.nn.Linear(2, 2)
+        ddp = costep.DistributedDataParallel(model, process_group=pair)
+        with pytest.raises(RuntimeError, match="the cause"):
+            for step in range(10**5):
+                ddp(torch.ones(2)).sum().backward()
+                if step == 3:
+                    training.set()
+        stopped.append(rank)
+
+    with pytest.raises(KeyError):
+        costep.spawn(work, 3, threads=True)
+    assert sorted(stopped) == [0, 1]

@@ -57,7 +57,17 @@ Arena::Place LocalBackend::locate(const Offer& offer) const {
   return {};
 }
 
+/// Nothing else can stop thread ranks that keep in step, and so never wait.
+void LocalBackend::poll_interrupt(const Call& call) {
+  if (board_->one_process() && *call.interrupt &&
+      Clock::now() - polled_ >= Deadline::kSlice) {
+    polled_ = Clock::now();
+    (*call.interrupt)();
+  }
+}
+
 LocalBackend::Route LocalBackend::open(Call& call, const Offer& offer) {
+  poll_interrupt(call);
   const std::int64_t small = std::min(kInlineBytes, window_of(offer.sends));
   Post& post = board_->next_post();
   post.signature = call.signature;

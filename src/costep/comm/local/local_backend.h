@@ -48,6 +48,7 @@ class LocalBackend final : public Backend {
   using Consume =
       c10::function_ref<void(std::int64_t offset, std::int64_t bytes)>;
 
+  void poll_interrupt(const Call& call);
   Route open(Call& call, const Offer& offer);
   Arena::Place locate(const Offer& offer) const;
   std::int64_t window_of(Pieces sends) const;
@@ -67,6 +68,7 @@ class LocalBackend final : public Backend {
   const kernels::Isa isa_ = kernels::choose_isa();
   Arena arena_;
   std::shared_ptr<Mailbox> mailbox_;
+  Clock::time_point polled_ = Clock::now();
 
   // Of the call in progress.
   std::vector<Statement> statements_;
