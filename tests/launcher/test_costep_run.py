@@ -81,6 +81,7 @@ def test_no_process_outlives_the_launcher(sent, script, status):
         (["-n", "2x", "true"], 2, "2x"),
         (["-n2"], 2, "program is missing"),
         (["-n", "2", "no-such-program"], 127, "cannot run no-such-program"),
+        (["-n", "2", "train.py"], 127, "put `python` before"),
     ],
 )
 def test_misuse_is_named(arguments, status, message):

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <iostream>
 #include <set>
+#include <string_view>
 #include <system_error>
 
 namespace costep::launcher {
@@ -38,7 +39,9 @@ std::array<int, 2> make_pipe() {
   execvp(command[0], command);
   const int error = errno;
   std::cerr << "cannot run " << command[0] << ": " << std::strerror(error)
-            << "\n";
+            << (std::string_view(command[0]).ends_with(".py")
+                    ? "; put `python` before a script\n"
+                    : "\n");
   _exit(error == ENOENT ? 127 : 126);
 }
 
