@@ -99,7 +99,9 @@ def read(
     """
     if names is not None:
         names = [names] if isinstance(names, str) else list(names)
-    return _checkpoint.read(os.fsencode(directory), names, rank)
+    path = os.fsencode(directory)
+    with _wrapping_errors("cannot read", directory):
+        return _checkpoint.read(path, names, rank)
 
 
 @contextlib.contextmanager

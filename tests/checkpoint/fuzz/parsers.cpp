@@ -46,13 +46,17 @@ void read_content(std::string_view text) {
   for (const auto& file : manifest.files.object()) {
     expect_true(is_generated_name(data_file_name(manifest.id, file.first)));
   }
-  for (const std::int64_t ranks : {std::int64_t{1}, manifest.ranks}) {
-    for (const OnResize policy : {OnResize::kRefuse, OnResize::kMean}) {
-      allow_refusal([&] {
-        resolve(manifest.state, "",
-                {ranks - 1, ranks, manifest.ranks, {{"", policy}}});
-      });
-    }
+  const std::int64_t saved = manifest.ranks;
+  const std::vector<Audience> audiences{
+      {0, 1, saved, {{"", OnResize::kRefuse}}},
+      {0, 1, saved, {{"", OnResize::kMean}}},
+      {0, 1, saved, {{"", OnResize::kFirst}}},
+      {0, 1, saved, {{"", OnResize::kKeep}}},
+      {.saved_ranks = saved, .is_outsider = true},
+      {saved - 1, saved, saved},
+      {saved - 1, saved, saved, {}, {"", "model"}}};
+  for (const Audience& audience : audiences) {
+    allow_refusal([&] { resolve(manifest.state, "", audience); });
   }
 }
 
