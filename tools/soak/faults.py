@@ -23,6 +23,7 @@ from .trap import STEPS, Plan, plan_of
 
 _RUNS = 200
 _AT_ONCE = 6  # most of a run is spent waiting
+_GLOO_CONNECTS_IN = 30.0  # seconds, however short the time-out is
 _SLACK = 3.0  # seconds, for a busy machine
 
 
@@ -35,23 +36,41 @@ class Outcome(NamedTuple):
     problems: list[str]
 
 
-def _names_cause(plan: Plan, error: str) -> bool:
-    """Gloo cannot say which rank is missing, and nor can other subgroups."""
-    if plan.backend in ("gloo", "tiered") or plan.placement == "hierarchical":
+def _names(rank: int, error: str) -> bool:
+    """Whether the error says that this rank is missing or gone."""
+    ranks = rf"(for ranks? (\d+(, | and ))*|of rank |worker){rank}\b"
+    return re.search(rf"{ranks}|rank {rank} has left", error) is not None
+
+
+def _names_cause(plan: Plan, error: str, ranks: list[Notes]) -> bool:
+    """It names the victim, or a survivor that gave up on the victim first."""
+    if plan.backend in ("gloo", "tiered"):  # Gloo does not say which rank
         cause = r"waited|timed? ?out|closed|reset|refused|has ended|has left"
-    else:
-        cause = rf"(worker|(?<!^)ranks? (\d+(, | and ))*){plan.victim}\b"
-    return re.search(cause, error.partition(": ")[2], re.I) is not None
+        return re.search(cause, error, re.IGNORECASE) is not None
+    blamed = {plan.victim}
+    for _ in ranks:
+        blamed |= {
+            rank
+            for rank, notes in enumerate(ranks)
+            for _, text in notes["error"]
+            if any(_names(other, text) for other in blamed)
+        }
+    return any(_names(rank, error) for rank in blamed)
 
 
 def _limit(plan: Plan) -> float:
     """A death is noticed at once, unless the rank has not yet joined."""
     if plan.signal == signal.SIGKILL and plan.phase != "start-up":
         return _SLACK
+    if plan.phase == "start-up" and plan.backend in ("gloo", "tiered"):
+        return _GLOO_CONNECTS_IN + _SLACK
     return TIMEOUT + _SLACK
 
 
-def _judge_survivor(plan: Plan, notes: Notes, fault: float) -> Iterator[str]:
+def _judge_survivor(
+    plan: Plan, ranks: list[Notes], rank: int, fault: float
+) -> Iterator[str]:
+    notes = ranks[rank]
     if notes["status"] != [0]:
         status = notes["status"][0]
         yield "hung" if status is None else f"ended with status {status}"
@@ -59,9 +78,9 @@ def _judge_survivor(plan: Plan, notes: Notes, fault: float) -> Iterator[str]:
         yield "raised nothing"
     for when, error in notes["error"]:
         if not 0 <= when - fault <= _limit(plan):
-            yield f"raised {when - fault:.1f} s after the fault: {error}"
-        elif not _names_cause(plan, error):
-            yield f"did not name the cause: {error}"
+            yield f"raised {when - fault:.1f} s after the fault: {error[:300]}"
+        elif not _names_cause(plan, error, ranks):
+            yield f"did not name the cause: {error[:300]}"
     yield from (f"still holds {held}" for held in notes["held"] if held)
 
 
@@ -132,7 +151,7 @@ def soak(seed: int) -> Outcome:
         for rank, notes in enumerate(ranks):
             found = list(_judge_steps(plan, rank, notes))[:1]
             if rank != plan.victim:
-                found += _judge_survivor(plan, notes, fault)
+                found += _judge_survivor(plan, ranks, rank, fault)
             problems += (f"rank {rank} {text}" for text in found)
         saved = max((s for notes in ranks for s in notes["saved"]), default=-1)
         problems += _judge_checkpoint(plan, folder / "checkpoint", saved)

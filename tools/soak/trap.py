@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import reference
 from .processes import LIBC
@@ -62,7 +62,7 @@ def plan_of(seed: int) -> Plan:
     if placement == "in backward":
         del steps["step"]
     phase = draw.choice(list(steps))
-    return Plan(
+    plan = Plan(
         placement,
         backend,
         draw.choice(["file", "TCP"]),
@@ -73,6 +73,11 @@ def plan_of(seed: int) -> Plan:
         draw.choice(steps[phase]),
         draw.random(),
     )
+    # A rank that froze with the file store's lock would block the others inside
+    # c10d, which has no time-out for that.
+    if plan.signal == signal.SIGSTOP and phase in ("start-up", "shutdown"):
+        return replace(plan, store="TCP")
+    return plan
 
 
 def set_timer(number: int, seconds: float) -> int:
@@ -91,8 +96,8 @@ def set_timer(number: int, seconds: float) -> int:
 class Trap:
     """Times the phases of a rank, and springs within the planned one.
 
-    `arm(signal, seconds)` sets the victim's timer and returns its process id.
-    If the phase ends before the timer, the signal is sent then.
+    `arm(phase)` gives the victim's `set_timer`, if this rank is to call it. If
+    the phase ends before the timer, the signal is sent then.
     """
 
     def __init__(
