@@ -142,7 +142,7 @@ def _read_notes(path: Path) -> Notes:
     return notes
 
 
-def run(plan: Plan, folder: Path) -> list[Notes]:
+def run(plan: Plan, folder: Path, patience: float) -> list[Notes]:
     """Each rank's notes, and its "status": None if it had to be killed."""
     (folder / "scratch").mkdir()
     (folder / "output").touch()
@@ -157,7 +157,7 @@ def run(plan: Plan, folder: Path) -> list[Notes]:
             # not start before the forks.
             serve = partial(dist.TCPStore, host, port, is_master=True)
             store = tcp and serve(master_listen_fd=os.dup(listener.fileno()))
-        end = time.monotonic() + 8 * TIMEOUT
+        end = time.monotonic() + patience
         while None in (statuses := list(map(processes.status, pids))):
             if time.monotonic() > end:
                 for pid in pids:

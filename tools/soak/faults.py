@@ -23,7 +23,7 @@ from .trap import STEPS, Plan, plan_of
 
 _RUNS = 200
 _AT_ONCE = 6  # most of a run is spent waiting
-_GLOO_CONNECTS_IN = 30.0  # seconds, however short the time-out is
+_GLOO_CONNECTS_IN = 150.0  # five times the 30 s that costep gives it at least
 _SLACK = 3.0  # seconds, for a busy machine
 
 
@@ -141,7 +141,7 @@ def soak(seed: int) -> Outcome:
     earlier = processes.children()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ranks = fault_job.run(plan, folder)
+        ranks = fault_job.run(plan, folder, patience=_limit(plan) + 30)
         problems = list(_leftovers(folder, earlier))
         outran = [when for notes in ranks for when in notes["outran"]]
         planned = [when for notes in ranks for when in notes["fault"]]

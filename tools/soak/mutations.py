@@ -123,5 +123,6 @@ def forge(files: Files, draw: Random) -> None:
         for _ in range(draw.choice([1, 1, 2, 3])):
             _edit(content, draw)
     text = json.dumps(content).encode().ljust(32)
-    form = b'{"format":"costep-checkpoint","version":1,"checksum":"%s","content":%s}'
+    form = b'{"format":"costep-checkpoint","version":1,'
+    form += b'"checksum":"%s","content":%s}'
     files[MANIFEST] = form % (checksum(text).encode(), text)
