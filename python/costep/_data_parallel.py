@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -82,6 +82,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise UsageError("give process_group or device_mesh, not both")
         self.module = module
         self.device = next((p.device for p in module.parameters()), None)
+        self.device_type = self.device.type if self.device else "cpu"
         if device_ids and (len(device_ids) > 1 or str(self.device) == "cpu"):
             raise UsageError(
                 "device_ids names the one accelerator that the module is on, "
@@ -291,6 +292,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _register_fused_optim(self, *args: Any, **kwargs: Any) -> None:
         raise UsageError("call fuse_optimizer(optimizer, in_backward=True)")
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError("this method needs PyTorch's own reducer")
+
+    _register_builtin_comm_hook = _remove_autograd_hooks = _refuse
+    _sync_buffers = _update_process_group = _refuse
 
     def _set_static_graph(self) -> None:
         self.static_graph = True

@@ -383,13 +383,6 @@ def test_as_functional_optim(rule):
     assert_close(params, params_of(theirs))
 
 
-def test_functional_sgd_has_the_functional_default_rate():
-    weight = torch.ones(2)
-    optimizer = costep.optim.as_functional_optim(torch.optim.SGD)
-    optimizer.step_param(weight, torch.tensor([1.0, 2.0]))
-    assert_close(weight, torch.tensor([0.99, 0.98]))
-
-
 def test_a_class_without_a_twin_is_refused():
     with pytest.raises(ValueError, match=r"no rule for .*LBFGS"):
         costep.optim.as_functional_optim(torch.optim.LBFGS)

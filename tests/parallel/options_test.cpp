@@ -134,7 +134,9 @@ TEST(Join, IdleRanksGetSparseGradients) {
     DistributedDataParallel ddp(table, world);
     const at::Tensor expected = table->weight.detach().clone();
     expected.slice(0, 1, 3).sub_(0.5);
-    ZeroRedundancyOptimizer zero(ddp.parameters(), ddp.group(), SGD{.lr = 1});
+    // The first parameter leads to no wrapper.
+    const Tensors params{at::ones({3}).requires_grad_(), table->weight};
+    ZeroRedundancyOptimizer zero(params, ddp.group(), SGD{.lr = 1});
     ddp.join(
         [&] {
           if (world.rank() == 1) {

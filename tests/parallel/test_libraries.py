@@ -41,3 +41,6 @@ def test_hooks_into_pytorchs_reducer_are_refused(rank):
         model._register_fused_optim(torch.optim.SGD, 0.1)
     with pytest.raises(UsageError, match="not supported"):
         model._register_buffer_comm_hook(None, print)
+    with pytest.raises(UsageError, match="PyTorch's own reducer"):
+        model._update_process_group(None)
+    assert model.to_kwargs((1,), {"a": 2}, 0) == (((1,),), ({"a": 2},))

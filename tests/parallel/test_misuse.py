@@ -79,6 +79,21 @@ def test_another_optimizer_on_fused_parameters(rank):
         train(model, other, range(2))
 
 
+@pytest.mark.parametrize("in_place", [0, 2])
+@on_threads(2)
+def test_sgd_by_hand_on_fused_parameters(rank, in_place):
+    model, _ = wrapped()
+    loss_of(model(share(0))).backward()
+    trained = [p for p in model.parameters() if p.grad is not None]
+    for param in trained[:in_place]:
+        param.detach().sub_(0.1 * param.grad)
+    for param in trained[in_place:]:
+        param.data = param.data - 0.1 * param.grad
+    model.zero_grad()
+    with pytest.raises(UsageError, match="unfuse_optimizer"):
+        loss_of(model(share(1))).backward()
+
+
 @on_threads(2)
 def test_replacing_the_data_of_a_fused_gradient(rank):
     model, optimizer = wrapped()

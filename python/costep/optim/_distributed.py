@@ -9,7 +9,7 @@ from torch.optim.optimizer import StateDict
 
 from costep import _rpc
 from costep._errors import UsageError
-from costep.optim._functional import native_twin_of
+from costep.optim._functional import as_functional_optim, native_twin_of
 from costep.optim._optimizer import check_group_sizes
 from costep.rpc import RRef
 from costep.rpc._python_optimizer import pack_state, unpack_state
@@ -21,7 +21,7 @@ class _NativeRule:
     """Speaks for a class that has a costep rule, which owners run in C++."""
 
     def __init__(self, twin: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.defaults = twin([{"params": []}], *args, **kwargs).defaults
+        self.defaults = as_functional_optim(twin, *args, **kwargs).defaults
         self.kind = twin
         self._rule = twin._rule
         kinds: dict[type, Any] = {bool: bool, float: float, list: _pair}

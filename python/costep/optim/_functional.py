@@ -9,6 +9,9 @@ from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
 from costep.optim._optimizer import Optimizer
 
+# Where PyTorch's functional form has another default than its class.
+_FUNCTIONAL_RATES: dict[type, float] = {SGD: 1e-2, Adamax: 1e-3}
+
 _TWINS: dict[type, type[Optimizer]] = {
     getattr(torch.optim, twin.__name__): twin
     for twin in (
@@ -61,8 +64,8 @@ def as_functional_optim(
     """The costep twin of a `torch.optim` class, with no parameters yet.
 
     The other arguments are its options. Parameters join through `step_param`
-    or `add_param_group`. As in PyTorch's functional form, the rate of SGD is
-    0.01 unless it is given.
+    or `add_param_group`. As in PyTorch's functional forms, the default rate is
+    0.01 for SGD and 0.001 for Adamax.
 
     >>> optimizer = as_functional_optim(torch.optim.SGD, lr=0.5)
     >>> weight = torch.ones(2)
@@ -71,6 +74,6 @@ def as_functional_optim(
     [0.5, 0.0]
     """
     twin = require_twin(optim_cls)
-    if twin is SGD and not args:
-        kwargs.setdefault("lr", 1e-2)
+    if twin in _FUNCTIONAL_RATES and not args:
+        kwargs.setdefault("lr", _FUNCTIONAL_RATES[twin])
     return twin([{"params": []}], *args, **kwargs)

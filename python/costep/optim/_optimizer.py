@@ -171,6 +171,7 @@ class Optimizer(torch.optim.Optimizer):
             self.apply_gradients([grad if p is param else None for p in params])
         else:
             self._mirror.step_param(self, *place, param, grad)
+            self._result = _optim.Result()
             self._opt_called = True
 
     def _place_of(

@@ -226,8 +226,9 @@ void FusedStep::end_pass() {
     stage_ = Stage::kReduced;
     seen_.clear();
     for (const Shard* shard : shards()) {
+      const at::Tensor& param = shard->trainable.param;
       seen_.push_back(
-          {shard->trainable.param._version(), sample_of(shard->home)});
+          {param._version(), param.const_data_ptr(), sample_of(shard->home)});
     }
   }
   const auto core = updating_ ? core_.lock() : nullptr;
@@ -323,15 +324,18 @@ void FusedStep::refuse_other_optimizer() const {
       continue;
     }
     ++present;
-    if (shard->trainable.param._version() != seen_[i].version) {
+    const at::Tensor& param = shard->trainable.param;
+    if (param._version() != seen_[i].version) {
       ++bumped;
       changed = shard;
-    } else if (sample_of(shard->home) != seen_[i].sample) {
+    } else if (param.const_data_ptr() != seen_[i].address ||
+               sample_of(shard->home) != seen_[i].sample) {
       ++overwritten;
       changed = shard;
     }
   }
-  if (changed != nullptr && (bumped == present || 2 * overwritten > present)) {
+  const bool most = overwritten > 0 && 2 * (bumped + overwritten) > present;
+  if (changed != nullptr && (bumped == present || most)) {
     refuse("'", changed->trainable.name,
            "' belongs to a fused optimizer, but something else has changed it "
            "since backward(). Its .grad is not averaged, so call "

@@ -51,6 +51,7 @@ class FusedStep final : public Sharded, public Destination {
   /// What shows whether a weight has been written since.
   struct Seen {
     std::int64_t version;
+    const void* address;
     std::size_t sample;
   };
 

@@ -71,10 +71,9 @@ std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
 
 void TensorOwners::begin_step() const {
   for (const std::vector<at::Tensor>& owned : owned_) {
-    const auto trained =
-        std::ranges::find_if(owned, &at::Tensor::requires_grad);
-    if (trained != owned.end()) {
-      announce_zero_step(*trained, nullptr);
+    const auto wrapped = std::ranges::find_if(owned, is_wrapped);
+    if (wrapped != owned.end()) {
+      announce_zero_step(*wrapped, nullptr);
       return;
     }
   }

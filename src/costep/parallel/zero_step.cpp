@@ -74,10 +74,9 @@ void broadcast_gradients(const Group& channel, const Roll& roll,
 
 StepResult ZeroStep::step(OptimizerCore& core, const StepOptions& options) {
   for (const ParamGroup& group : core.groups) {
-    const auto trained =
-        std::ranges::find_if(group.params, &at::Tensor::requires_grad);
-    if (trained != group.params.end()) {
-      return run(core, options, announce_zero_step(*trained, &core));
+    const auto wrapped = std::ranges::find_if(group.params, is_wrapped);
+    if (wrapped != group.params.end()) {
+      return run(core, options, announce_zero_step(*wrapped, &core));
     }
   }
   return run(core, options, {});
@@ -122,6 +121,10 @@ Sharded::Source ZeroStep::source_of(const Shard& shard) const {
     return {};
   }
   return {shard.part(shard.flatten(grad.detach()), channel().rank())};
+}
+
+bool is_wrapped(const at::Tensor& param) {
+  return dynamic_cast<Reducer*>(listener_of(param).get()) != nullptr;
 }
 
 Roll announce_zero_step(const at::Tensor& param, const OptimizerCore* core) {

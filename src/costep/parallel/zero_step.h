@@ -24,6 +24,9 @@ class ZeroStep final : public Sharded {
   Source source_of(const Shard& shard) const override;
 };
 
+/// Whether a DistributedDataParallel averages the gradient of `param`.
+bool is_wrapped(const at::Tensor& param);
+
 /// Calls the roll for a step of `core`, if the wrapper of `param` is in a
 /// join(). Refuses if a rank is absent that cannot shadow the step, as none can
 /// where `core` is null.
