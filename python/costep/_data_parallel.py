@@ -73,6 +73,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
             raise TypeError(f"expected a module, but got {type(module)}")
+        if isinstance(module, DistributedDataParallel):
+            raise UsageError("this model is wrapped already; wrap its .module")
         if mixed_precision is not None:
             raise UsageError(
                 "mixed_precision is not supported; use torch.autocast, or a "

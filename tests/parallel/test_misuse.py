@@ -217,3 +217,11 @@ def test_two_wrappers_of_one_trunk(rank):
         DistributedDataParallel(nn.Sequential(trunk, nn.Linear(2, 1)))
     first(torch.ones(2)).backward()
     assert trunk.weight.grad is not None
+
+
+@on_threads(1)
+def test_a_wrapper_is_not_wrapped(rank):
+    model, optimizer = wrapped()
+    with pytest.raises(UsageError, match=r"wrap its \.module"):
+        costep.DistributedDataParallel(model)
+    train(model, optimizer, range(1))

@@ -3,42 +3,16 @@
 #include <cstring>
 
 #include "costep/comm/local/segment.h"
-
-#ifdef __x86_64__
-#include <emmintrin.h>
-#endif
+#include "costep/kernels/copy.h"
 
 namespace costep::detail {
-namespace {
-
-/// `to` starts on a cache line, and `bytes` is a number of whole lines.
-void stream_lines(std::byte* to, const std::byte* from, std::int64_t bytes) {
-#ifdef __x86_64__
-#pragma GCC unroll 4
-  for (std::int64_t at = 0; at < bytes; at += sizeof(__m128i)) {
-    _mm_stream_si128(
-        reinterpret_cast<__m128i*>(to + at),
-        _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
-  }
-  _mm_sfence();  // no atomic operation orders these stores
-#else
-  std::memcpy(to, from, bytes);
-#endif
-}
-
-}  // namespace
 
 void copy_part(const Piece& to, const std::byte* from, std::int64_t whole) {
   if (whole < kUncachedBytes || to.bytes < kCacheLine || to.data == from) {
     copy_into(to, from);
-    return;
+  } else {
+    kernels::copy_past_cache(to.data, from, to.bytes);
   }
-  const auto start = reinterpret_cast<std::intptr_t>(to.data);
-  const std::int64_t head = round_up(start, kCacheLine) - start;
-  const std::int64_t lines = (to.bytes - head) / kCacheLine * kCacheLine;
-  copy_into(to.window(0, head), from);
-  copy_into(to.window(head + lines, kCacheLine), from + head + lines);
-  stream_lines(to.data + head, from + head, lines);
 }
 
 void drain_and_refill(std::byte* slot, const Piece& drained,

@@ -82,7 +82,13 @@ class Chaperone final : public SavedVariableHooks {
   uint64_t packed_;
 };
 
-class FrontEngine final : public Engine {
+/// A template over `execute`, whose arguments differ between PyTorch's
+/// versions.
+template <class Execute>
+class FrontEngine;
+
+template <class Result, class... Arguments>
+class FrontEngine<Result (Engine::*)(Arguments...)> final : public Engine {
  public:
   std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks()
       override {
@@ -98,13 +104,8 @@ class FrontEngine final : public Engine {
     return std::make_unique<Keeper>(weights);
   }
 
-  torch::autograd::variable_list execute(
-      const torch::autograd::edge_list& roots,
-      const torch::autograd::variable_list& inputs, bool keep_graph,
-      bool create_graph, bool accumulate_grad,
-      const torch::autograd::edge_list& outputs) override {
-    return behind_.execute(roots, inputs, keep_graph, create_graph,
-                           accumulate_grad, outputs);
+  Result execute(Arguments... arguments) override {
+    return behind_.execute(arguments...);
   }
 
   c10::intrusive_ptr<at::ivalue::Future> execute_with_graph_task(
@@ -142,7 +143,7 @@ void watch_saved_tensors() {
   static std::once_flag installed;
   std::call_once(installed, [] {
     // Never destroyed: other threads may save tensors while the process exits.
-    static auto* const engine = new FrontEngine;
+    static auto* const engine = new FrontEngine<decltype(&Engine::execute)>;
     torch::autograd::set_default_engine_stub(
         []() -> Engine& { return *engine; });
   });
