@@ -1,13 +1,16 @@
 """Trains for many steps, and checks that each process's usage stays level."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from costep import rpc
 
-from . import processes, training
+from . import processes, reference, training
 from .processes import Usage
 from .report import Report, Request
 
@@ -61,6 +64,17 @@ def excesses(gained: Usage) -> list[str]:
     ]
 
 
+def _work_and_wait() -> None:
+    reference.loss(reference.model(), 0, 0).backward()
+    time.sleep(1)
+
+
+def _fill_pools(workers: int) -> None:
+    """Pool threads start on demand, which at step 50,000 looks like a leak."""
+    calls = [*range(workers)] * training.RPC_THREADS
+    torch.futures.wait_all([rpc.rpc_async(to, _work_and_wait) for to in calls])
+
+
 def _train(placement: str, steps: int, rank: int, folder: Path) -> Usage | None:
     url = f"file://{folder}/store"
     with ExitStack() as cleanup:
@@ -70,6 +84,7 @@ def _train(placement: str, steps: int, rank: int, folder: Path) -> Usage | None:
             cleanup.callback(rpc.shutdown)
             if rank > 0:
                 return None
+            _fill_pools(3)
             job = training.Trainer(0, 3)
             looks = [partial(rpc.rpc_sync, r, processes.usage) for r in (1, 2)]
         else:

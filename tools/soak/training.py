@@ -18,6 +18,7 @@ SYNCHRONOUS = ("DDP", "in backward", "fused", "fused in backward", "ZeRO")
 LOCAL_SGD = ("post-local", "hierarchical", "DiLoCo")
 ON_THE_OWNER = "on the owner"
 PLACEMENTS = (*SYNCHRONOUS, *LOCAL_SGD, ON_THE_OWNER)
+RPC_THREADS = 8
 
 Phases = Callable[[str], AbstractContextManager[object]]
 """Gives the context in which the phase of that name runs."""
@@ -30,7 +31,7 @@ def join_group(url: str, rank: int, size: int, timeout: float) -> None:
 
 def join_workers(url: str, rank: int, size: int, timeout: float) -> None:
     options = rpc.RpcBackendOptions(
-        num_worker_threads=2,  # they start on demand, which looks like a leak
+        num_worker_threads=RPC_THREADS,
         init_method=url,
         init_timeout=timeout,
         rpc_timeout=2 * timeout,

@@ -126,8 +126,8 @@ std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
     refuse("a group of size ", size, " has no rank ", rank);
   }
   options = resolve(std::move(options));
-  const Store own = store.fresh("costep", rank);
   Deadline deadline(options.timeout, watch);
+  const Store own = store.fresh("costep", rank, deadline);
   auto backend = make_backend(own, rank, size, options, deadline);
   // Rank 0 may serve the store, and must not leave while others still read it.
   Call joining{

@@ -75,7 +75,7 @@ Store store_from_env(int rank, int size, Deadline& deadline) {
   // torchrun may itself have been started by costep-run, and then prevails.
   const bool elastic = !text("TORCHELASTIC_RESTART_COUNT").empty();
   if (!elastic && !text("COSTEP_STORE").empty()) {
-    return Store::file(text("COSTEP_STORE"));
+    return Store::file(text("COSTEP_STORE"), deadline);
   }
   if (size == 1) {
     return Store::in_memory();

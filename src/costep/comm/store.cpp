@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <future>
 #include <thread>
 
 #include "costep/comm/host.h"
@@ -21,6 +22,38 @@ auto guarded(const Action& action) {
     throw CommError(c10::str("the rendezvous store failed: ",
                              error.what_without_backtrace()));
   }
+}
+
+/// Runs `action` on a thread that can be left behind. c10d waits without limit
+/// for a frozen process that serves a store, or that holds its file's lock.
+template <class Action>
+auto bounded(Action action, Deadline& deadline) {
+  std::packaged_task<decltype(action())()> task(
+      [action = std::move(action)] { return guarded(action); });
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  try {
+    // A healthy store gets time to answer even when the deadline has passed.
+    result.wait_for(std::chrono::seconds(1));
+    while (result.wait_for(Deadline::kSlice) != std::future_status::ready) {
+      if (deadline.expired()) {
+        throw CommError(c10::str(
+            "the rendezvous store has not answered after ", deadline.seconds(),
+            " s; the process that serves or locks it may be frozen"));
+      }
+    }
+  } catch (...) {
+    thread.detach();
+    throw;
+  }
+  thread.join();
+  return result.get();
+}
+
+c10::intrusive_ptr<c10d::Store> innermost(
+    const c10::intrusive_ptr<c10d::Store>& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
 }
 
 /// Polls `ready`, since a wait inside c10d could not be interrupted.
@@ -64,13 +97,25 @@ Store::Store(const c10::intrusive_ptr<c10d::Store>& store)
   }
 }
 
+template <class Action>
+auto Store::call(Action action, Deadline& deadline) const {
+  const auto bound = [store = store_, action] { return action(*store); };
+  const auto inner = innermost(unwrap());
+  // Any other store is in memory, or the user's and perhaps tied to its thread.
+  return dynamic_cast<c10d::TCPStore*>(inner.get()) != nullptr ||
+                 dynamic_cast<c10d::FileStore*>(inner.get()) != nullptr
+             ? bounded(bound, deadline)
+             : guarded(bound);
+}
+
 Store Store::in_memory() {
   return Store(c10::make_intrusive<c10d::HashStore>());
 }
 
-Store Store::file(const std::string& path) {
-  return guarded(
-      [&] { return Store(c10::make_intrusive<c10d::FileStore>(path, -1)); });
+Store Store::file(const std::string& path, Deadline& deadline) {
+  return bounded(
+      [path] { return Store(c10::make_intrusive<c10d::FileStore>(path, -1)); },
+      deadline);
 }
 
 Store Store::tcp(const std::string& host, int port, bool serve,
@@ -89,8 +134,9 @@ Store Store::tcp(const std::string& host, int port, bool serve,
     options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
         std::chrono::duration<double>(deadline.seconds()));
   }
-  const auto store = guarded(
-      [&] { return c10::make_intrusive<c10d::TCPStore>(host, options); });
+  const auto store = bounded(
+      [=] { return c10::make_intrusive<c10d::TCPStore>(host, options); },
+      deadline);
   if (serve) {
     // The server runs until the process ends, and later stores share it.
     // Otherwise a rank that meets again could reach it just before it closed.
@@ -103,29 +149,36 @@ Store Store::under(const std::string& prefix) const {
   return Store(c10::make_intrusive<c10d::PrefixStore>(prefix, unwrap()));
 }
 
-Store Store::fresh(const std::string& name, int rank) const {
+Store Store::fresh(const std::string& name, int rank,
+                   Deadline& deadline) const {
+  const std::string key = c10::str(name, "/uses/", rank);
   const auto count =
-      guarded([&] { return store_->add(c10::str(name, "/uses/", rank), 1); });
+      call([key](auto& store) { return store.add(key, 1); }, deadline);
   return under(c10::str(name, "/", count));
 }
 
-void Store::set(const std::string& key, const std::string& value) const {
-  guarded([&] { store_->set(key, value); });
+void Store::set(const std::string& key, const std::string& value,
+                Deadline& deadline) const {
+  call([key, value](auto& store) { store.set(key, value); }, deadline);
 }
 
 std::optional<std::string> Store::get(const std::string& key,
                                       Deadline& deadline) const {
-  if (!poll([&] { return guarded([&] { return store_->check({key}); }); },
-            deadline)) {
-    return std::nullopt;
-  }
-  return guarded([&] { return store_->get_to_str(key); });
+  const auto look = [key](auto& store) -> std::optional<std::string> {
+    if (!store.check({key})) {
+      return std::nullopt;
+    }
+    return store.get_to_str(key);
+  };
+  std::optional<std::string> value;
+  poll([&] { return (value = call(look, deadline)).has_value(); }, deadline);
+  return value;
 }
 
 std::vector<std::string> Store::exchange(const std::string& topic, int rank,
                                          int size, const std::string& value,
                                          Deadline& deadline) const {
-  set(c10::str(topic, "/", rank), value);
+  set(c10::str(topic, "/", rank), value, deadline);
   std::vector<std::string> values;
   std::vector<int> missing;
   for (int peer = 0; peer < size; ++peer) {
@@ -144,10 +197,7 @@ std::vector<std::string> Store::exchange(const std::string& topic, int rank,
 }
 
 std::string Store::host() const {
-  c10::intrusive_ptr<c10d::Store> store = unwrap();
-  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
-    store = prefixed->getUnderlyingNonPrefixStore();
-  }
+  const auto store = innermost(unwrap());
   const auto* tcp = dynamic_cast<c10d::TCPStore*>(store.get());
   return tcp != nullptr ? tcp->getHost() : "";
 }

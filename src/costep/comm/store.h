@@ -19,8 +19,9 @@ namespace costep::detail {
 /// "rank 2" or "ranks 1, 2 and 5".
 std::string name_ranks(std::span<const int> ranks);
 
-/// A handle to a c10d store whose waits can be interrupted, and whose failures
-/// are CommErrors. It keeps c10d's heavy headers out of its users.
+/// A handle to a c10d store whose calls have a deadline and can be interrupted,
+/// and whose failures are CommErrors. It keeps c10d's heavy headers out of its
+/// users.
 class Store {
  public:
   explicit Store(const c10::intrusive_ptr<c10d::Store>& store);
@@ -29,7 +30,7 @@ class Store {
   static Store in_memory();
 
   /// The store in a file that all ranks can open.
-  static Store file(const std::string& path);
+  static Store file(const std::string& path, Deadline& deadline);
 
   /// The store served at `host`, by this process if `serve`.
   static Store tcp(const std::string& host, int port, bool serve,
@@ -40,9 +41,10 @@ class Store {
 
   /// A view under `name` that is new at each call. Ranks that call this equally
   /// often get the same view.
-  Store fresh(const std::string& name, int rank) const;
+  Store fresh(const std::string& name, int rank, Deadline& deadline) const;
 
-  void set(const std::string& key, const std::string& value) const;
+  void set(const std::string& key, const std::string& value,
+           Deadline& deadline) const;
 
   /// Waits for a key. Returns nothing if the deadline passes first.
   std::optional<std::string> get(const std::string& key,
@@ -59,6 +61,10 @@ class Store {
   c10::intrusive_ptr<c10d::Store> unwrap() const;
 
  private:
+  /// Returns `action(store)`, which must own all else that it uses.
+  template <class Action>
+  auto call(Action action, Deadline& deadline) const;
+
   std::shared_ptr<c10d::Store> store_;
 };
 

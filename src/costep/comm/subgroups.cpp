@@ -45,8 +45,10 @@ Group subgroup(GroupState& parent, int color, int key, std::uint64_t layout) {
   Group result;
   parent.in_turn([&] {
     const std::vector<int> members = members_of(parent, color, key, layout);
+    detail::Deadline deadline(parent.timeout, parent.options.interrupt);
     const detail::Store store =
-        parent.store->fresh("split", parent.rank).under(std::to_string(color));
+        parent.store->fresh("split", parent.rank, deadline)
+            .under(std::to_string(color));
     if (color == Group::kNoColor) {
       return;
     }

@@ -79,7 +79,7 @@ void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion) {
     if (reducer->is_assigned(indices.back())) {
       refuse("fuse_optimizer: '", shard.trainable.name,
              "' already belongs to a fused optimizer; call unfuse_optimizer() "
-             "with that first");
+             "with that first, or wrap the module anew");
     }
   }
   require_agreement(reducer->channel(),

@@ -77,7 +77,7 @@ std::unique_ptr<Backend> join_local(const Store& store, int rank,
     for (const int peer :
          std::span(host).subspan(rank == first ? 1 : host.size())) {
       if (beside_first(peer)) {
-        store.set(c10::str("ticket/", peer), issue_ticket(segment));
+        store.set(c10::str("ticket/", peer), issue_ticket(segment), deadline);
       } else {
         send_descriptor(connect_to(sockets[peer]), segment->descriptor());
       }

@@ -38,6 +38,7 @@ class Store {
 #define USE_C10D_GLOO
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
 #include "costep/comm/network/c10d_backend.h"
 #include "costep/error.h"
@@ -68,10 +69,11 @@ std::unique_ptr<Backend> connect_gloo(const Store& store, int rank, int size,
         at::kCPU, c10d::ProcessGroup::GLOO,
         c10::make_intrusive<Gloo>(store.unwrap(), rank, size, options));
     group->setDefaultBackend(c10d::ProcessGroup::GLOO);
-  } catch (const std::exception& error) {
-    throw CommError(c10::str(
-        "rank ", rank, " cannot connect through Gloo from ", address,
-        " (GLOO_SOCKET_IFNAME picks another interface): ", error.what()));
+  } catch (const std::exception&) {
+    throw CommError(c10::str("rank ", rank,
+                             " cannot connect through Gloo from ", address,
+                             " (GLOO_SOCKET_IFNAME picks another interface): ",
+                             first_line_of(std::current_exception())));
   }
   return std::make_unique<C10dBackend>(group, /*own_gloo=*/true);
 }

@@ -101,7 +101,7 @@ Links::Links(const std::string& name,
       outbound(hub, ZMQ_ROUTER),
       express(rank, rendezvous.size) {
   const int size = rendezvous.size;
-  const auto store = rendezvous.store.fresh("rpc", rank);
+  const auto store = rendezvous.store.fresh("rpc", rank, deadline);
 
   inbound.set(ZMQ_MAXMSGSIZE, static_cast<int64_t>(wire::kMaxFrameBytes));
   inbound.set(ZMQ_BACKLOG, SOMAXCONN);
