@@ -99,7 +99,9 @@ Store::Store(const c10::intrusive_ptr<c10d::Store>& store)
 
 template <class Action>
 auto Store::call(Action action, Deadline& deadline) const {
-  const auto bound = [store = store_, action] { return action(*store); };
+  const auto bound = [store = store_, action = std::move(action)] {
+    return action(*store);
+  };
   const auto inner = innermost(unwrap());
   // Any other store is in memory, or the user's and perhaps tied to its thread.
   return dynamic_cast<c10d::TCPStore*>(inner.get()) != nullptr ||

@@ -164,8 +164,8 @@ void ZeroMqTransport::post(int peer, std::vector<std::string> frames,
   }
   for (std::string& frame : frames) {
     if (links_->outbound.send(Links::route(peer), /*more=*/true)) {
-      links_->outbound.send(std::move(frame), /*more=*/false,
-                            &frame == frames.data() ? nullptr : spares_);
+      const auto spares = &frame == frames.data() ? nullptr : spares_;
+      links_->outbound.send(std::move(frame), /*more=*/false, spares);
       links_->express.count_slow_sent(peer);
     }
   }
