@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <thread>
 
 #include "costep/comm/store.h"
@@ -12,6 +13,12 @@
 #include "costep/rpc/core/start.h"
 
 namespace costep::rpc::test {
+
+#ifdef __SANITIZE_ADDRESS__
+// ZeroMQ's threads block SIGPIPE and may leave one pending. AddressSanitizer
+// unblocks it as a thread exits.
+inline const auto kFormerHandler = std::signal(SIGPIPE, SIG_IGN);
+#endif
 
 namespace wire = detail::wire;
 

@@ -21,6 +21,19 @@ NodePointer make_node(const Args&... args) {
   }
 }
 
+/// For a node's destructor. If LibTorch has dropped the last reference,
+/// ThreadSanitizer has not seen its acquire of the count, so this repeats it.
+template <class Pointer = NodePointer>
+void acquire_count([[maybe_unused]] torch::autograd::Node* node) {
+#ifdef __SANITIZE_THREAD__
+  if constexpr (requires { Pointer::reclaim(node); }) {
+    Pointer borrowed = Pointer::reclaim(node);
+    static_cast<void>(borrowed.is_uniquely_owned());
+    borrowed.release();
+  }
+#endif
+}
+
 /// The grad_fn of a tensor that came from another worker. There is one for each
 /// tensor, so that a pass reaches only those that it uses.
 class Receive final : public torch::autograd::Node {
@@ -32,6 +45,7 @@ class Receive final : public torch::autograd::Node {
   };
 
   explicit Receive(Origin origin) : origin_(origin) {}
+  ~Receive() override { acquire_count(this); }
 
   /// Makes a new leaf the output of a Receive.
   static void attach(at::Tensor leaf, Origin origin) {

@@ -28,6 +28,13 @@ int retry(Call call) {
   return result;
 }
 
+// zmq_close returns before the connections end. A monitor that reported them
+// once its watcher had gone would block the I/O thread of the whole hub.
+int close_socket(void* socket) {
+  zmq_socket_monitor(socket, nullptr, 0);
+  return zmq_close(socket);
+}
+
 /// The memory of a frame that ZeroMQ is sending.
 struct Outgoing {
   static void release(void* /*data*/, void* hint) {
@@ -52,7 +59,8 @@ Hub::~Hub() {
 std::shared_ptr<Hub> make_hub() { return std::make_shared<Hub>(); }
 
 Socket::Socket(std::shared_ptr<Hub> hub, int type)
-    : hub_(std::move(hub)), socket_(zmq_socket(hub_->get(), type), zmq_close) {
+    : hub_(std::move(hub)),
+      socket_(zmq_socket(hub_->get(), type), close_socket) {
   check(socket_ != nullptr, "open a socket");
   set(ZMQ_LINGER, 0);
   set(ZMQ_SNDHWM, 0);
