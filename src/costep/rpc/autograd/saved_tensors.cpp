@@ -143,7 +143,8 @@ void watch_saved_tensors() {
   static std::once_flag installed;
   std::call_once(installed, [] {
     // Never destroyed: other threads may save tensors while the process exits.
-    static auto* const engine = new FrontEngine<decltype(&Engine::execute)>;
+    static std::atomic<Engine*> engine;
+    engine = new FrontEngine<decltype(&Engine::execute)>;
     torch::autograd::set_default_engine_stub(
         []() -> Engine& { return *engine; });
   });
