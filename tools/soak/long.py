@@ -69,10 +69,19 @@ def _work_and_wait() -> None:
     time.sleep(1)
 
 
-def _fill_pools(workers: int) -> None:
-    """Pool threads start on demand, which at step 50,000 looks like a leak."""
+def _fill_queues(workers: int) -> None:
+    """Each ZeroMQ queue gains a spare chunk after its first 256 messages."""
+    too_large_to_bypass_it = bytes(100_000)
+    for to in [*range(workers)] * 600:
+        rpc.rpc_sync(to, len, (too_large_to_bypass_it,))
+
+
+def _warm_up(workers: int) -> None:
+    """Makes what starts on demand, which at step 50,000 looks like a leak."""
     calls = [*range(workers)] * training.RPC_THREADS
     torch.futures.wait_all([rpc.rpc_async(to, _work_and_wait) for to in calls])
+    for to in range(workers):
+        rpc.rpc_sync(to, _fill_queues, (workers,))
 
 
 def _train(placement: str, steps: int, rank: int, folder: Path) -> Usage | None:
@@ -84,7 +93,7 @@ def _train(placement: str, steps: int, rank: int, folder: Path) -> Usage | None:
             cleanup.callback(rpc.shutdown)
             if rank > 0:
                 return None
-            _fill_pools(3)
+            _warm_up(3)
             job = training.Trainer(0, 3)
             looks = [partial(rpc.rpc_sync, r, processes.usage) for r in (1, 2)]
         else:
