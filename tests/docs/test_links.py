@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from benchmarks import summary
 from tests.docs.pages import PAGES, ROOT, prose
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,3 +59,7 @@ def test_pages_and_examples_include_only_public_headers():
         if header not in public
     ]
     assert private == []
+
+
+def test_the_plot_shows_the_current_tables():
+    assert summary.PAGE.with_suffix(".svg").read_text() == summary.draw()
