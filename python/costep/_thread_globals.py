@@ -31,6 +31,7 @@ class _World:
         self.pg_group_ranks: dict[Any, Any] = {}
         self.pg_backend_config: dict[Any, Any] = {}
         self.pg_coalesce_state: dict[Any, Any] = {}
+        self.pg_flight_recorder_hooks: dict[Any, Any] = {}
         self.pg_to_tag: dict[Any, Any] = {}
         self.tags_to_pg: dict[Any, Any] = {}
 
@@ -107,6 +108,14 @@ def _passing_on_rank(start: Callable[[threading.Thread], None]) -> object:
     return start_as_rank
 
 
+def _outside_ranks(function: Callable[..., None]) -> object:
+    def unless_a_rank(*args: Any, **kwargs: Any) -> None:
+        if current_rank() is None:
+            function(*args, **kwargs)
+
+    return unless_a_rank
+
+
 def _let_operators_through() -> None:
     """Makes torch.cond and its like ignore a thread rank's dispatch key."""
     key = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
@@ -125,6 +134,9 @@ def _install() -> None:
     _replace(
         torch.random, "default_generator", lambda old: _proxy(old, "generator")
     )
+    # Newer PyTorch records calls, in one log that takes a process for a rank.
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        _replace(c10d, "_maybe_attach_flight_recorder", _outside_ranks)
     # Every rank's init_process_group overwrites these.
     _replace(c10d, "_backend", lambda old: old)
     _replace(c10d, "_default_pg_init_method", lambda old: old)
