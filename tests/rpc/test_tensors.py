@@ -152,6 +152,7 @@ def test_tensors_stay_out_of_the_pickle_wherever_they_are():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 def test_script_modules_and_functions_travel():
     model = torch.jit.script(torch.nn.Linear(2, 3))
     x = torch.randn(2)

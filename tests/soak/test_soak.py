@@ -25,7 +25,10 @@ def soak(*arguments, plant=""):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("faults", "--seed", 2, 4, 5, 7, 8, 12), ("folders", "--fraction", 0.02)],
+    [
+        ("faults", "--seed", 2, 4, 5, 7, 8, 12),
+        ("folders", "--seed", *range(100), 2119),
+    ],
 )
 def test_a_few_seeds_pass(arguments):
     status, output = soak(*arguments)

@@ -126,9 +126,12 @@ Value read_from(const std::filesystem::path& directory,
   const auto wanted = [&](const std::string& name) {
     return !names || std::ranges::count(*names, name) > 0;
   };
-  Value::Dict entries = Reader(directory, manifest.id, manifest.files)
-                            .decode(resolve_entries(manifest, audience, wanted))
-                            .as<Value::Dict>();
+  const Value state = Reader(directory, manifest.id, manifest.files)
+                          .decode(resolve_entries(manifest, audience, wanted));
+  if (!std::holds_alternative<Value::Dict>(state.data)) {
+    fail("the manifest's state is not a dict of entries");
+  }
+  Value::Dict entries = state.as<Value::Dict>();
   std::erase_if(entries,
                 [&](const auto& entry) { return !wanted(entry.first); });
   for (const std::string& name : names.value_or(std::vector<std::string>())) {
