@@ -3,11 +3,11 @@ cmake_minimum_required(VERSION 3.25)
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Flags of a Release build")
 endif()
-file(STRINGS src/costep/version.h version REGEX "^#define")
+file(STRINGS include/costep/version.h version REGEX "^#define")
 string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)
 project(costep VERSION ${version} LANGUAGES CXX)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/costep/version.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/costep/version.h)
 
 option(COSTEP_PYTHON "Build the Python package" OFF)
 option(COSTEP_DEVELOP "Build tests, examples and benchmarks" OFF)
@@ -56,7 +56,7 @@ foreach(source IN LISTS sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 target_compile_features(costep PUBLIC cxx_std_20)
-target_include_directories(costep PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
+target_include_directories(costep PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
 target_link_libraries(costep PUBLIC LibTorch::LibTorch Threads::Threads)
 # Without contraction every instruction set gives the same bits. The flags are
 # public because a user's own rule is compiled in the user's file.
@@ -64,6 +64,10 @@ target_compile_options(costep
   PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
   PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
 target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
+# For the bindings and the tests, which also use the private headers.
+add_library(costep_private INTERFACE)
+target_include_directories(costep_private INTERFACE src)
+target_link_libraries(costep_private INTERFACE costep)
 include(cmake/Cuda.cmake)
 include(cmake/Gloo.cmake)
 include(cmake/Rpc.cmake)

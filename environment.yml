@@ -12,6 +12,9 @@ dependencies:
   - scikit-build-core
   - zeromq
   - libsodium
+  - nlohmann_json
+  - xxhash
+  - matplotlib-base # the plots in the manual
   - scikit-learn # ships the digits that the demo trains on
   - openmpi # a peer in the benchmarks
   - gtest

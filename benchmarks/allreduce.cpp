@@ -9,7 +9,7 @@
 #include <array>
 #include <iostream>
 
-#include "costep/comm/group.h"
+#include "costep/comm.h"
 
 int main(int argc, char** argv) try {
   MPI_Init(&argc, &argv);

@@ -1,7 +1,5 @@
 // Prints, a line each: rule, workload, LibTorch's seconds a step, and costep's.
 
-#include "costep/optim/optimizer.h"
-
 #include <ATen/Parallel.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adamw.h>
@@ -10,6 +8,7 @@
 
 #include <cstdio>
 
+#include "costep/optim.h"
 #include "timing.h"
 
 namespace {

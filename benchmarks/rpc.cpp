@@ -1,6 +1,8 @@
 // Times RPC from C++ on two workers, and prints "NAME SECONDS" lines for
 // rpc.py.
 
+#include "costep/rpc.h"
+
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mse_loss.h>
 #include <ATen/ops/randn.h>
@@ -8,8 +10,7 @@
 #include <algorithm>
 #include <iostream>
 
-#include "costep/rpc/distributed_optimizer.h"
-#include "costep/rpc/remote_module.h"
+#include "costep/rpc.h"
 
 namespace {
 

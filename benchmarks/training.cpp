@@ -9,7 +9,7 @@
 #include <iostream>
 #include <map>
 
-#include "costep/parallel/data_parallel.h"
+#include "costep/parallel.h"
 
 namespace {
 

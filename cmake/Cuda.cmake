@@ -39,7 +39,7 @@ endif()
 set(source "${PROJECT_SOURCE_DIR}/src/costep/kernels/gpu/cuda.cu")
 add_custom_command(OUTPUT cuda.o DEPENDS "${source}" DEPFILE cuda.d
   COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${nvcc} ${flags}
-    "-I${PROJECT_SOURCE_DIR}/src" -isystem "${LibTorch_INCLUDE_DIR}"
+    "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src" -isystem "${LibTorch_INCLUDE_DIR}"
     -MD -MT cuda.o -MF cuda.d -c "${source}" -o cuda.o
   COMMENT "Compiling the CUDA kernels for ${code}" VERBATIM)
 add_library(costep_cuda MODULE "${PROJECT_BINARY_DIR}/cuda.o")

@@ -33,25 +33,7 @@ if(TARGET costep_cuda)
 endif()
 install(EXPORT costepTargets NAMESPACE costep:: DESTINATION "${package_dir}")
 
-# The public headers lie directly in src/costep. A private one is installed only
-# if they cannot compile without it.
-file(GLOB pending CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/src" src/costep/*.h)
-set(headers)
-while(pending)
-  list(POP_FRONT pending header)
-  if(NOT header IN_LIST headers)
-    list(APPEND headers "${header}")
-    cmake_path(GET header PARENT_PATH folder)
-    install(FILES "src/${header}" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/${folder}")
-    file(STRINGS "src/${header}" includes REGEX "^#include \"costep/")
-    string(REGEX MATCHALL "costep/[^\"]+" includes "${includes}")
-    list(APPEND pending ${includes})
-  endif()
-endwhile()
-if(NOT COSTEP_DEVELOP)
-  list(TRANSFORM headers PREPEND src/)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
-endif()
+install(DIRECTORY include/costep TYPE INCLUDE)
 
 configure_package_config_file(cmake/costepConfig.cmake.in costepConfig.cmake
                               INSTALL_DESTINATION "${package_dir}")

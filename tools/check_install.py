@@ -139,7 +139,7 @@ def cmake(scratch: Path) -> None:
     run("cmake", "--install", out, "--prefix", prefix, cwd=ROOT)
     # The installed headers must be enough for every public one. nccl.h needs
     # CUDA's as well.
-    public = {f.name for f in ROOT.glob("src/costep/*.h")} - {"nccl.h"}
+    public = {f.name for f in ROOT.glob("include/costep/*.h")} - {"nccl.h"}
     includes = "".join(f"#include <costep/{h}>\n" for h in sorted(public))
     sources = blocks("cpp")
     sources.append(includes + sources[0])

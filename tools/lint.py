@@ -13,14 +13,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
-# The folders of src/costep that each may include, besides itself and error.h.
+# The layers that each may include, besides itself and error.h. A layer is a
+# folder of src/costep, include/costep or include/costep/detail.
+BELOW_ALL = {"base/", "rules/", "kernels/"}
 LAYERS = {
-    "kernels": set(),
-    "optim": {"kernels/"},
-    "comm": {"kernels/"},
-    "parallel": {"kernels/", "optim/", "comm/", "checkpoint/"},
-    "rpc": {"kernels/", "optim/", "comm/", "checkpoint/"},
-    "checkpoint": {"kernels/", "optim/", "comm/"},
+    "base": set(),
+    "rules": set(),
+    "kernels": {"base/", "rules/"},
+    "optim": BELOW_ALL,
+    "comm": BELOW_ALL,
+    "checkpoint": BELOW_ALL | {"optim/", "comm/"},
+    "parallel": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
+    "averaging": BELOW_ALL | {"optim/", "comm/", "checkpoint/", "parallel/"},
+    "rpc": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
 }
 
 
@@ -31,10 +36,14 @@ def passes(*command: str | Path) -> bool:
 def layering_holds(files: list[Path]) -> bool:
     holds = True
     for file in files:
-        match = re.search(r"src/costep/(\w+)/", file.as_posix())
+        match = re.match(
+            r"(?:src|include)/costep/(?:detail/)?(\w+)/",
+            file.relative_to(ROOT).as_posix(),
+        )
         if match:
             used = re.findall(
-                r'#include [<"]costep/(\w+/|\w+\.h)', file.read_text()
+                r'#include [<"]costep/(?:detail/)?(\w+/|\w+\.h)',
+                file.read_text(),
             )
             allowed = LAYERS[match[1]] | {f"{match[1]}/", "error.h"}
             for name in sorted(set(used) - allowed):
@@ -50,7 +59,8 @@ def closure(source: Path) -> set[Path]:
         file = pending.pop().resolve()
         if file.is_file() and file not in found:
             found.add(file)
-            folders = (file.parent, ROOT / "src", ROOT / "python", ROOT)
+            folders = [file.parent, ROOT]
+            folders += [ROOT / name for name in ("include", "src", "python")]
             names = INCLUDE.findall(file.read_text())
             pending += [folder / name for name in names for folder in folders]
     return found

@@ -271,7 +271,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._join = config
         if self._replica is not None:
             reference = weakref.ref(self)
-            self._replica.reducer.set_attendance(
+            self._replica.reducer.set_join_state(
                 bool(config.enable and not config.throw_on_early_termination),
                 self._divide_by_initial_world_size,
                 lambda: (own := reference()) and Join.notify_join_context(own),

@@ -8,9 +8,9 @@
 #include <gmock/gmock.h>
 #include <torch/optim/sgd.h>
 
-#include "costep/parallel/averaging/diloco.h"
-#include "costep/parallel/averaging/hook.h"
-#include "costep/parallel/averaging/optimizer.h"
+#include "costep/averaging/diloco.h"
+#include "costep/averaging/hook.h"
+#include "costep/averaging/optimizer.h"
 #include "tests/ranks.h"
 
 namespace costep::testing {

@@ -4,9 +4,9 @@
 
 #include <filesystem>
 
+#include "costep/averaging/diloco.h"
+#include "costep/averaging/post_local_sgd.h"
 #include "costep/checkpoint/checkpoint.h"
-#include "costep/parallel/averaging/diloco.h"
-#include "costep/parallel/averaging/post_local_sgd.h"
 #include "tests/parallel/support.h"
 
 namespace costep::testing {

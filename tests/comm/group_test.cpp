@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <latch>
 
+#include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/comm/local/copy.h"
-#include "costep/comm/rendezvous.h"
 #include "tests/comm/fixture.h"
 
 namespace costep::testing {

@@ -1,12 +1,12 @@
 // Stores whose holder has frozen.
 
-#include "costep/comm/store.h"
+#include "costep/comm/bootstrap/store.h"
 
 #include <sys/file.h>
 
 #include <filesystem>
 
-#include "costep/comm/local/descriptor.h"
+#include "costep/base/descriptor.h"
 #include "tests/comm/fixture.h"
 
 namespace costep::testing {

@@ -49,7 +49,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_pages_and_examples_include_only_public_headers():
     files = [*PAGES, *ROOT.glob("examples/*.cpp"), *ROOT.glob("examples/*.h")]
-    public = {header.name for header in ROOT.glob("src/costep/*.h")}
+    public = {header.name for header in ROOT.glob("include/costep/*.h")}
     private = [
         (file.name, header)
         for file in files

@@ -1,6 +1,6 @@
 // Sharded state, and parameters that live in the arena.
 
-#include "costep/parallel/shard.h"
+#include "costep/parallel/sharding/shard.h"
 #include "tests/parallel/support.h"
 
 namespace costep::testing {

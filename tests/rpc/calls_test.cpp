@@ -153,30 +153,30 @@ TEST(Calls, CallbacksMayBlockOnFurtherCalls) {
 }
 
 TEST(Calls, TimeoutsAreByDefaultOrByCall) {
-  Gate gate;
+  Latch latch;
   Functions functions;
-  functions.add("wait", [&] { gate.pass(); });
+  functions.add("wait", [&] { latch.pass(); });
   const Job job(2, functions, {.rpc_timeout = 0.1s});
   const auto unlimited = job[0].rpc_async({1, 0s}, "wait");
   EXPECT_THAT([&] { job[0].rpc_sync(1, "wait"); },
               fails_with<TimeoutError>("wait", "'worker1'", "0.1 s"));
   EXPECT_THAT([&] { job[0].rpc_sync({1, 0.2s}, "wait"); },
               fails_with<TimeoutError>("0.2 s"));
-  gate.open();
+  latch.open();
   EXPECT_NO_THROW(unlimited.wait());
   EXPECT_TRUE(job.drains());
 }
 
 TEST(Calls, AFastSenderIsHeldBack) {
-  Gate gate;
+  Latch latch;
   Functions functions = basics();
-  functions.add("wait", [&](const Tensor&) { gate.pass(); });
+  functions.add("wait", [&](const Tensor&) { latch.pass(); });
   const Job job(2, functions,
                 {.num_worker_threads = 1, .max_queued_bytes = 1 << 20});
   const Tensor quarter = distinct({1 << 16});
   std::vector<Future<void>> accepted;
   accepted.push_back(job[0].rpc_async(1, "wait", quarter));
-  ASSERT_TRUE(eventually([&] { return gate.arrivals == 1; }));
+  ASSERT_TRUE(eventually([&] { return latch.arrivals == 1; }));
   for (int i = 0; i < 4; ++i) {
     accepted.push_back(job[0].rpc_async(1, "wait", quarter));
   }
@@ -184,14 +184,14 @@ TEST(Calls, AFastSenderIsHeldBack) {
               fails_with<TimeoutError>("queue stayed full"));
   // Nested calls and replies pass a full queue.
   EXPECT_NO_THROW(job[0].rpc_sync(0, "relay", 1, "name"));
-  gate.open();
+  latch.open();
   for (int i = 0; i < 100; ++i) {
     accepted.push_back(job[0].rpc_async(1, "wait", quarter));
   }
   for (const auto& future : accepted) {
     future.wait();
   }
-  EXPECT_EQ(gate.arrivals, 105);
+  EXPECT_EQ(latch.arrivals, 105);
 }
 
 TEST(Calls, OneSendersCallsStartInOrderWhateverTheirSize) {

@@ -195,11 +195,11 @@ TEST(DistributedOptimizer, BackwardSeesTheWeightsThatItsForwardSaw) {
 }
 
 TEST(DistributedOptimizer, AStepWaitsForARunningForward) {
-  Gate gate;
+  Latch latch;
   Functions functions = ownership();
   functions.add("read_twice", [&](const Ref& weight) {
     const Tensor before = weight.local_value().clone();
-    gate.pass();
+    latch.pass();
     return before.equal(weight.local_value());
   });
   const Job job(2, functions, {.rpc_timeout = 2s});
@@ -207,10 +207,10 @@ TEST(DistributedOptimizer, AStepWaitsForARunningForward) {
   const DistributedOptimizer optimizer({weight}, SGD{.lr = 1});
   const autograd::Context context(job[0]);
   const auto forward = job[0].rpc_async<bool>({1, 0s}, "read_twice", weight);
-  ASSERT_TRUE(eventually([&] { return gate.arrivals == 1; }));
+  ASSERT_TRUE(eventually([&] { return latch.arrivals == 1; }));
   EXPECT_THAT([&] { step_down(job[0], optimizer, weight); },
               fails_with<std::runtime_error>("timed out"));
-  gate.open();
+  latch.open();
   EXPECT_TRUE(forward.wait());
 }
 

@@ -114,16 +114,16 @@ TEST(References, MisuseIsNamed) {
 }
 
 TEST(References, ATimeoutWhileTheValueIsMadeAllowsACleanShutdown) {
-  Gate gate;
+  Latch latch;
   Functions functions;
-  functions.add("slow", [&] { return gate.pass(), 1; });
+  functions.add("slow", [&] { return latch.pass(), 1; });
   const Job job(2, functions);
   for (const int owner : {0, 1}) {
     EXPECT_THROW(job[0].remote<int>(owner, "slow").to_here(0.1s), TimeoutError);
     EXPECT_THAT([&] { job[0].remote<int>({owner, 0.1s}, "slow").to_here(0s); },
                 fails_with<TimeoutError>("remote()"));
   }
-  gate.open();
+  latch.open();
   EXPECT_TRUE(job.drains());
   job.shutdown();
 }

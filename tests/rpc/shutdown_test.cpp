@@ -46,21 +46,21 @@ TEST(Shutdown, CanBeFollowedByANewStartOnTheSameStore) {
 }
 
 TEST(Shutdown, ALeaverFailsItsCallsAndTheOthersGoOn) {
-  Gate gate;
+  Latch latch;
   std::atomic<int> hops = 0;
   Functions functions = chains(hops);
-  functions.add("wait", [&] { gate.pass(); });
+  functions.add("wait", [&] { latch.pass(); });
   const Job job(3, functions);
   const auto inbound = job[0].rpc_async(2, "wait");
   const auto outbound = job[2].rpc_async(0, "wait");
-  ASSERT_TRUE(eventually([&] { return gate.arrivals == 2; }));
+  ASSERT_TRUE(eventually([&] { return latch.arrivals == 2; }));
   job[2].shutdown(/*graceful=*/false);
   const auto gone = fails_with<CommError>("'worker2'", "has shut down");
   EXPECT_THAT([&] { inbound.wait(); }, gone);
   EXPECT_THAT([&] { outbound.wait(); }, gone);
   EXPECT_THAT([&] { job[0].rpc_sync(2, "hop", 0); }, gone);
   EXPECT_NO_THROW(job[0].rpc_sync(1, "hop", 0));
-  gate.open();
+  latch.open();
   on_threads(
       2, [&](int rank) { EXPECT_THAT([&] { job[rank].shutdown(); }, gone); });
 }

@@ -8,7 +8,7 @@
 #include <csignal>
 #include <thread>
 
-#include "costep/comm/store.h"
+#include "costep/comm/bootstrap/store.h"
 #include "costep/rpc/agent.h"
 #include "costep/rpc/core/start.h"
 
@@ -47,7 +47,7 @@ bool eventually(Condition condition) {
 }
 
 /// Holds threads back until it is opened.
-class Gate {
+class Latch {
  public:
   void open() {
     open_ = true;

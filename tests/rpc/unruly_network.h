@@ -61,9 +61,9 @@ class UnrulyNetwork {
     }
     void send(int peer, const detail::Packet& packet) override {
       if (!closed) {
-        detail::Spares spares;
+        detail::BufferPool buffers;
         network.add(
-            {rank, peer, detail::encode(packet, rank, nullptr, spares)});
+            {rank, peer, detail::encode(packet, rank, nullptr, buffers)});
       }
     }
     void expel(int peer, const std::string&) override {
@@ -112,11 +112,11 @@ class UnrulyNetwork {
       listener->on_death(event.from, "has died");
     }
     detail::Decoder decoder;
-    detail::Spares spares;
+    detail::BufferPool buffers;
     for (const std::string& frame : event.frames) {
       wire::Reader in(frame);
       const wire::FrameType type = wire::get_prefix(in).type;
-      if (auto packet = decoder.feed(type, in, nullptr, spares)) {
+      if (auto packet = decoder.feed(type, in, nullptr, buffers)) {
         listener->on_packet(event.from, std::move(*packet));
       }
     }

@@ -78,18 +78,18 @@ TEST(Wire, NestingIsLimited) {
 }
 
 std::vector<std::string> frames_of(const Tensor& tensor) {
-  detail::Spares spares;
-  return detail::encode({.tensors = {tensor}}, 0, nullptr, spares);
+  detail::BufferPool buffers;
+  return detail::encode({.tensors = {tensor}}, 0, nullptr, buffers);
 }
 
 std::optional<detail::Packet> feed(detail::Decoder& decoder,
                                    const std::vector<std::string>& frames) {
-  detail::Spares spares;
+  detail::BufferPool buffers;
   std::optional<detail::Packet> packet;
   for (const std::string& frame : frames) {
     wire::Reader in(frame);
     const wire::FrameType type = wire::get_prefix(in).type;
-    packet = decoder.feed(type, in, nullptr, spares);
+    packet = decoder.feed(type, in, nullptr, buffers);
   }
   return packet;
 }
@@ -118,43 +118,43 @@ TEST(Wire, TheDecoderRecoversFromABrokenPacket) {
   EXPECT_TRUE(feed(decoder, frames)->tensors.at(0).equal(tensor));
 }
 
-TEST(Spares, MemoryIsLentAgainOnlyOnceItsTensorIsDead) {
+TEST(BufferPool, MemoryIsLentAgainOnlyOnceItsTensorIsDead) {
   constexpr size_t kBytes = 3 << 20;
-  auto spares = std::make_shared<detail::Spares>();
-  c10::Storage first = spares->storage(kBytes);
-  const c10::Storage second = spares->storage(kBytes);
+  auto buffers = std::make_shared<detail::BufferPool>();
+  c10::Storage first = buffers->storage(kBytes);
+  const c10::Storage second = buffers->storage(kBytes);
   const void* address = first.data();
   EXPECT_NE(second.data(), address);
   std::memset(first.mutable_data(), 7, kBytes);
   first = {};
-  const c10::Storage third = spares->storage(kBytes - 5);
+  const c10::Storage third = buffers->storage(kBytes - 5);
   EXPECT_EQ(third.data(), address);
   EXPECT_EQ(third.nbytes(), kBytes - 5);
-  spares->trim(detail::Clock::time_point::max());
-  spares.reset();
+  buffers->trim(detail::Clock::time_point::max());
+  buffers.reset();
   EXPECT_EQ(static_cast<const char*>(third.data())[kBytes - 6], 7);
 }
 
-TEST(Spares, KeepNothingOnceClosed) {
-  auto spares = std::make_shared<detail::Spares>();
-  c10::Storage early = spares->storage(3 << 20);
-  c10::Storage late = spares->storage(3 << 20);
+TEST(BufferPool, KeepNothingOnceClosed) {
+  auto buffers = std::make_shared<detail::BufferPool>();
+  c10::Storage early = buffers->storage(3 << 20);
+  c10::Storage late = buffers->storage(3 << 20);
   early = {};
-  EXPECT_EQ(spares->bytes(), 3 << 20);
-  spares->close();
+  EXPECT_EQ(buffers->bytes(), 3 << 20);
+  buffers->close();
   late = {};
-  EXPECT_EQ(spares->bytes(), 0);
+  EXPECT_EQ(buffers->bytes(), 0);
 }
 
 TEST(Wire, RecycledFramesCarryNothingOver) {
-  detail::Spares spares;
+  detail::BufferPool buffers;
   detail::Decoder decoder;
   for (const int64_t length : {100'000, 70'001, 130'000}) {
     const Tensor tensor = distinct({length}) + length;
-    auto frames = detail::encode({.tensors = {tensor}}, 0, nullptr, spares);
+    auto frames = detail::encode({.tensors = {tensor}}, 0, nullptr, buffers);
     EXPECT_TRUE(feed(decoder, frames)->tensors.at(0).equal(tensor));
     for (std::string& frame : frames) {
-      spares.recycle(std::move(frame));
+      buffers.recycle(std::move(frame));
     }
   }
 }

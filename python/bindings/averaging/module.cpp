@@ -5,12 +5,12 @@
 
 #include "bindings/checkpoint/convert.h"
 #include "bindings/common.h"
-#include "costep/comm/torch_work.h"
+#include "costep/averaging/diloco.h"
+#include "costep/averaging/hook.h"
+#include "costep/averaging/optimizer.h"
+#include "costep/averaging/stand_in.h"
+#include "costep/comm/c10d/torch_work.h"
 #include "costep/optim/core.h"
-#include "costep/parallel/averaging/diloco.h"
-#include "costep/parallel/averaging/hook.h"
-#include "costep/parallel/averaging/optimizer.h"
-#include "costep/parallel/averaging/stand_in.h"
 
 namespace costep::python {
 namespace {

@@ -7,8 +7,9 @@
 #include "bindings/checkpoint/gil.h"
 #include "bindings/checkpoint/optimizer.h"
 #include "costep/checkpoint/checkpoint.h"
-#include "costep/checkpoint/remote.h"
-#include "costep/checkpoint/team.h"
+#include "costep/checkpoint/communicator.h"
+#include "costep/checkpoint/session.h"
+#include "costep/detail/checkpoint/remote.h"
 
 namespace costep::python {
 namespace {
@@ -112,20 +113,20 @@ void bind_serving(py::module_& module) {
 template <auto kOperation>
 void run(py::object make_entries, const std::string& directory,
          const Group* group) {
-  const parts::Team team = group != nullptr
-                               ? parts::Team(*group, signal_check())
-                               : parts::Team(signal_check());
+  const parts::Communicator comm =
+      group != nullptr ? parts::Communicator(*group, signal_check())
+                       : parts::Communicator(signal_check());
   const auto make_state = with_gil(
       std::move(make_entries),
       [](py::handle function) { return state_of(function().cast<Entries>()); });
   const py::gil_scoped_release no_gil;
-  kOperation(make_state, directory, team);
+  kOperation(make_state, directory, comm);
 }
 
 py::object read_entries(const std::string& directory,
                         const std::optional<std::vector<std::string>>& names,
                         std::optional<std::int64_t> rank) {
-  const parts::Team alone(signal_check());
+  const parts::Communicator alone(signal_check());
   return from_value([&] {
     const py::gil_scoped_release no_gil;
     return parts::read(directory, names, rank, alone);

@@ -4,7 +4,7 @@
 
 #include "bindings/checkpoint/convert.h"
 #include "bindings/checkpoint/gil.h"
-#include "costep/checkpoint/optimizer_part.h"
+#include "costep/checkpoint/parts/optimizer_part.h"
 #include "costep/rpc/optim/owners.h"
 
 namespace costep::python {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "bindings/common.h"
-#include "costep/checkpoint/change.h"
 #include "costep/checkpoint/entry.h"
+#include "costep/detail/checkpoint/remote.h"
 
 namespace costep::python {
 

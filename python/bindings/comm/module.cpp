@@ -6,11 +6,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/common.h"
-#include "costep/comm/alarm.h"
-#include "costep/comm/baton.h"
+#include "costep/comm/c10d/handoff_lock.h"
+#include "costep/comm/c10d/torch_backend.h"
 #include "costep/comm/functional.h"
-#include "costep/comm/thread_rank.h"
-#include "costep/comm/torch_backend.h"
+#include "costep/comm/threads/alarm.h"
+#include "costep/comm/threads/thread_rank.h"
 
 namespace costep::python {
 namespace {
@@ -21,12 +21,12 @@ using detail::from_c10d;
 /// What the ranks of one thread world share.
 struct ThreadWorld {
   explicit ThreadWorld(unsigned size)
-      : baton(size <= std::thread::hardware_concurrency()
-                  ? std::make_shared<detail::Baton>()
-                  : nullptr) {}
+      : handoff(size <= std::thread::hardware_concurrency()
+                    ? std::make_shared<detail::HandoffLock>()
+                    : nullptr) {}
 
   std::shared_ptr<detail::Alarm> alarm = std::make_shared<detail::Alarm>();
-  std::shared_ptr<detail::Baton> baton;
+  std::shared_ptr<detail::HandoffLock> handoff;
 };
 
 c10::intrusive_ptr<c10d::Backend> create_backend(
@@ -36,8 +36,9 @@ c10::intrusive_ptr<c10d::Backend> create_backend(
                                   ? detail::Alarm::watch(threads->alarm, {})
                                   : Interrupt(signal_check());
   const py::gil_scoped_release no_gil;
-  return detail::connect_backend(request, interrupt, world,
-                                 threads != nullptr ? threads->baton : nullptr);
+  return detail::connect_backend(
+      request, interrupt, world,
+      threads != nullptr ? threads->handoff : nullptr);
 }
 
 c10::intrusive_ptr<c10d::Backend> new_nccl(

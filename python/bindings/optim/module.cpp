@@ -4,7 +4,7 @@
 
 #include "bindings/backward_errors.h"
 #include "bindings/optim/mirror.h"
-#include "costep/optim/in_backward.h"
+#include "costep/optim/applied.h"
 
 namespace costep::python {
 namespace {

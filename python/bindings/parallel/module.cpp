@@ -7,10 +7,10 @@
 
 #include "bindings/backward_errors.h"
 #include "bindings/parallel/module_view.h"
-#include "costep/parallel/fuse.h"
-#include "costep/parallel/reducer.h"
-#include "costep/parallel/replica.h"
-#include "costep/parallel/sharded.h"
+#include "costep/detail/parallel/replica.h"
+#include "costep/parallel/ddp/reducer.h"
+#include "costep/parallel/sharding/fuse.h"
+#include "costep/parallel/sharding/sharded.h"
 #include "costep/parallel/zero.h"
 
 namespace costep::python {
@@ -105,9 +105,9 @@ void bind_reducer(py::module_& module) {
                           at::ScalarType dtype) { reducer.compress(dtype); })
       .def("suspend", &Reducer::suspend)
       .def("set_broadcast_buffers", &Reducer::set_broadcast_buffers)
-      .def("set_attendance",
+      .def("set_join_state",
            [](Reducer& reducer, bool enabled, bool divide, py::object notify) {
-             reducer.attendance() = {enabled, divide,
+             reducer.join_state() = {enabled, divide,
                                      callback_of(std::move(notify))};
            })
       .def("shadow", [](Reducer& reducer) { reducer.shadow(); }, NoGil());

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "bindings/rpc/glue.h"
-#include "costep/rpc/reference.h"
+#include "costep/detail/rpc/reference.h"
 
 namespace costep::python {
 namespace {

@@ -3,7 +3,7 @@
 // Python objects in messages. Every function here needs the GIL.
 
 #include "bindings/common.h"
-#include "costep/rpc/value.h"
+#include "costep/detail/rpc/value.h"
 
 namespace costep::python {
 

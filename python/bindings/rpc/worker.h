@@ -1,7 +1,7 @@
 #pragma once
 
 #include "bindings/common.h"
-#include "costep/comm/rendezvous.h"
+#include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/rpc/agent.h"
 
 namespace costep::python {

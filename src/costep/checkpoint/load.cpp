@@ -3,8 +3,8 @@
 // the load.
 
 #include "costep/checkpoint/checkpoint.h"
-#include "costep/checkpoint/directory.h"
 #include "costep/checkpoint/format/resolve.h"
+#include "costep/checkpoint/io/directory.h"
 #include "costep/checkpoint/session.h"
 
 namespace costep::checkpoint {
@@ -13,8 +13,8 @@ namespace {
 
 /// A checkpoint that no save replaces while this lives.
 struct Opened {
-  Opened(const std::filesystem::path& directory, const Team& team)
-      : lock(checked(directory), DirectoryLock::For::kLoading, team.deadline()),
+  Opened(const std::filesystem::path& directory, const Communicator& comm)
+      : lock(checked(directory), DirectoryLock::For::kLoading, comm.deadline()),
         manifest(read_manifest(directory)) {
     check_files(directory, manifest);
   }
@@ -43,8 +43,8 @@ Json::Object resolve_entries(const Manifest& manifest, const Audience& audience,
 }
 
 Audience audience_of(const Survey& survey, const Manifest& manifest,
-                     const Team& team) {
-  Audience audience{team.rank(), team.size(), manifest.ranks, survey.policies};
+                     const Communicator& comm) {
+  Audience audience{comm.rank(), comm.size(), manifest.ranks, survey.policies};
   // An optimizer that declares nothing would never bring replicas together.
   audience.replicas = survey.undeclared;
   for (const auto& [param, policy] : survey.trained) {
@@ -57,12 +57,13 @@ Audience audience_of(const Survey& survey, const Manifest& manifest,
 }
 
 /// Runs a phase of `loading` on all ranks, and names the entry that fails.
-void run_phase(const Team& team, const Loading& loading, const auto& work) {
+void run_phase(const Communicator& comm, const Loading& loading,
+               const auto& work) {
   const auto name_entry = [&](const std::exception& error) {
     fail(loading.path.empty() ? "" : "entry '" + loading.path + "': ",
          error.what());
   };
-  team.together([&] {
+  comm.together([&] {
     try {
       work();
     } catch (const CheckpointError& error) {
@@ -74,37 +75,37 @@ void run_phase(const Team& team, const Loading& loading, const auto& work) {
 }
 
 void load_from(const std::function<State()>& make_state,
-               const std::filesystem::path& given, const Team& team) {
+               const std::filesystem::path& given, const Communicator& comm) {
   std::filesystem::path directory;
   State state;
   PartPtr root;
   Survey survey;
   std::optional<Opened> opened;
-  team.together([&] {
+  comm.together([&] {
     directory = absolute_path(given);
     state = make_state();
     root = dict_part(state);
     survey = survey_of(*root);
-    if (team.leads()) {
-      opened.emplace(directory, team);
+    if (comm.leads()) {
+      opened.emplace(directory, comm);
     }
   });
   const Manifest manifest =
-      Manifest::parse(team.broadcast(opened ? opened->manifest.dump() : ""));
+      Manifest::parse(comm.broadcast(opened ? opened->manifest.dump() : ""));
 
   Reader reader(directory, manifest.id, manifest.files);
   Loading loading(reader, survey);
-  run_phase(team, loading, [&] {
+  run_phase(comm, loading, [&] {
     const auto wanted = [&](const std::string& name) {
       return std::ranges::count(state, name, &Entry::name) > 0;
     };
     root->load(
-        resolve_entries(manifest, audience_of(survey, manifest, team), wanted),
+        resolve_entries(manifest, audience_of(survey, manifest, comm), wanted),
         loading);
   });
   opened.reset();
   try {
-    run_phase(team, loading, [&] { loading.apply(); });
+    run_phase(comm, loading, [&] { loading.apply(); });
   } catch (const std::exception&) {
     loading.undo();
     throw;
@@ -113,7 +114,7 @@ void load_from(const std::function<State()>& make_state,
 
 Value read_from(const std::filesystem::path& directory,
                 const std::optional<std::vector<std::string>>& names,
-                std::optional<std::int64_t> rank, const Team& alone) {
+                std::optional<std::int64_t> rank, const Communicator& alone) {
   const Opened opened(absolute_path(directory), alone);
   const Manifest& manifest = opened.manifest;
   if (rank && (*rank < 0 || *rank >= manifest.ranks)) {
@@ -145,14 +146,14 @@ Value read_from(const std::filesystem::path& directory,
 }  // namespace
 
 void load(const std::function<State()>& make_state,
-          const std::filesystem::path& directory, const Team& team) {
+          const std::filesystem::path& directory, const Communicator& comm) {
   naming("cannot load ", directory,
-         [&] { load_from(make_state, directory, team); });
+         [&] { load_from(make_state, directory, comm); });
 }
 
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
-           std::optional<std::int64_t> rank, const Team& alone) {
+           std::optional<std::int64_t> rank, const Communicator& alone) {
   return naming("cannot load ", directory,
                 [&] { return read_from(directory, names, rank, alone); });
 }
@@ -162,20 +163,20 @@ Value read(const std::filesystem::path& directory,
 void load(const State& state, const std::filesystem::path& directory,
           const Group& group) {
   detail::wrapping_errors("cannot load ", directory, [&] {
-    detail::load([&] { return state; }, directory, detail::Team(group));
+    detail::load([&] { return state; }, directory, detail::Communicator(group));
   });
 }
 
 void load(const State& state, const std::filesystem::path& directory) {
   detail::wrapping_errors("cannot load ", directory, [&] {
-    detail::load([&] { return state; }, directory, detail::Team());
+    detail::load([&] { return state; }, directory, detail::Communicator());
   });
 }
 
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
            std::optional<std::int64_t> rank) {
-  return detail::read(directory, names, rank, detail::Team());
+  return detail::read(directory, names, rank, detail::Communicator());
 }
 
 bool exists(const std::filesystem::path& directory) {

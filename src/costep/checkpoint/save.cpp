@@ -3,8 +3,8 @@
 // commits the manifest.
 
 #include "costep/checkpoint/checkpoint.h"
-#include "costep/checkpoint/directory.h"
 #include "costep/checkpoint/format/merge.h"
+#include "costep/checkpoint/io/directory.h"
 #include "costep/checkpoint/session.h"
 
 namespace costep::checkpoint {
@@ -12,10 +12,10 @@ namespace detail {
 namespace {
 
 Json describe_rank(Part& root, const Survey& survey, Writer& writer,
-                   const Team& team) {
+                   const Communicator& comm) {
   Saving saving{writer, survey};
   Json tree = root.save("", saving);
-  if (team.size() == 1) {
+  if (comm.size() == 1) {
     writer.write_all(tree);
   }
   Policies policies = survey.policies;
@@ -57,39 +57,39 @@ Json::Object files_of(Json& tree, const std::vector<std::string>& reports) {
 }
 
 void save_to(const std::function<State()>& make_state,
-             const std::filesystem::path& given, const Team& team) {
+             const std::filesystem::path& given, const Communicator& comm) {
   std::filesystem::path directory;
   PartPtr root;
   Survey survey;
   std::optional<Draft> draft;
-  team.together([&] {
+  comm.together([&] {
     directory = absolute_path(given);
     root = dict_part(make_state());
     survey = survey_of(*root);
-    if (team.leads()) {
-      draft.emplace(directory, team.deadline());
+    if (comm.leads()) {
+      draft.emplace(directory, comm.deadline());
     }
   });
-  const std::string id = team.broadcast(draft ? draft->id() : "");
+  const std::string id = comm.broadcast(draft ? draft->id() : "");
 
-  Writer writer(directory, id, file_of_rank(team.rank()), team.size() > 1);
+  Writer writer(directory, id, file_of_rank(comm.rank()), comm.size() > 1);
   std::string description;
-  team.together([&] {
+  comm.together([&] {
     check_shared(directory, id);
-    description = describe_rank(*root, survey, writer, team).dump();
+    description = describe_rank(*root, survey, writer, comm).dump();
   });
-  const auto descriptions = team.gather(std::move(description));
+  const auto descriptions = comm.gather(std::move(description));
   Merged merged;
-  team.together([&] { merged = merge_ranks(descriptions); });
+  comm.together([&] { merged = merge_ranks(descriptions); });
 
-  const Json keys = Json::parse(team.broadcast(Json(merged.keys).dump()));
-  team.together([&] { writer.write(keys.array().at(team.rank()).array()); });
-  const auto reports = team.gather(Json(writer.files()).dump());
-  team.together([&] {
+  const Json keys = Json::parse(comm.broadcast(Json(merged.keys).dump()));
+  comm.together([&] { writer.write(keys.array().at(comm.rank()).array()); });
+  const auto reports = comm.gather(Json(writer.files()).dump());
+  comm.together([&] {
     if (draft) {
       Json::Object files = files_of(merged.tree, reports);
       draft->commit(
-          {id, team.size(), std::move(files), std::move(merged.tree)});
+          {id, comm.size(), std::move(files), std::move(merged.tree)});
       draft.reset();
     }
   });
@@ -98,9 +98,9 @@ void save_to(const std::function<State()>& make_state,
 }  // namespace
 
 void save(const std::function<State()>& make_state,
-          const std::filesystem::path& directory, const Team& team) {
+          const std::filesystem::path& directory, const Communicator& comm) {
   naming("cannot save to ", directory,
-         [&] { save_to(make_state, directory, team); });
+         [&] { save_to(make_state, directory, comm); });
 }
 
 }  // namespace detail
@@ -108,13 +108,13 @@ void save(const std::function<State()>& make_state,
 void save(const State& state, const std::filesystem::path& directory,
           const Group& group) {
   detail::wrapping_errors("cannot save to ", directory, [&] {
-    detail::save([&] { return state; }, directory, detail::Team(group));
+    detail::save([&] { return state; }, directory, detail::Communicator(group));
   });
 }
 
 void save(const State& state, const std::filesystem::path& directory) {
   detail::wrapping_errors("cannot save to ", directory, [&] {
-    detail::save([&] { return state; }, directory, detail::Team());
+    detail::save([&] { return state; }, directory, detail::Communicator());
   });
 }
 

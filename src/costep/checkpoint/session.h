@@ -1,11 +1,21 @@
 #pragma once
 
-// What save.cpp and load.cpp share.
+// Saving and loading, for either language, and what the two share.
 
-#include "costep/checkpoint/part.h"
-#include "costep/checkpoint/team.h"
+#include "costep/checkpoint/communicator.h"
+#include "costep/checkpoint/parts/part.h"
 
 namespace costep::checkpoint::detail {
+
+/// These call `make_state` on each rank, where a failure reaches the others.
+void save(const std::function<State()>& make_state,
+          const std::filesystem::path& directory, const Communicator& comm);
+void load(const std::function<State()>& make_state,
+          const std::filesystem::path& directory, const Communicator& comm);
+
+Value read(const std::filesystem::path& directory,
+           const std::optional<std::vector<std::string>>& names,
+           std::optional<std::int64_t> rank, const Communicator& alone);
 
 /// Surveys `root`, and passes optimizers' policies on to their parameters.
 inline Survey survey_of(Part& root) {

@@ -11,7 +11,7 @@
 #include <span>
 #include <string>
 
-#include "costep/comm/deadline.h"
+#include "costep/base/deadline.h"
 #include "costep/comm/reduce_op.h"
 #include "costep/kernels/reduce.h"
 

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "costep/comm/deadline.h"
+#include "costep/base/deadline.h"
 
 namespace costep::detail {
 

@@ -86,14 +86,16 @@ Work Group::async(std::function<void(const Group&)> calls,
     caller = nullptr;
     std::exchange(completion, nullptr)->finish(error);
   };
-  if (state_->turns->held_here()) {
+  if (state_->sequencer->held_here()) {
     job();  // a callback may wait for it, and would otherwise wait for itself
   } else if (at_once) {
     state_->in_turn(job);
   } else {
     // The callback of an earlier job may wait for this one.
-    completion->make_way = [turns = state_->turns] { turns->pass(); };
-    state_->turns->enqueue(std::move(job));
+    completion->make_way = [sequencer = state_->sequencer] {
+      sequencer->pass();
+    };
+    state_->sequencer->enqueue(std::move(job));
   }
   return Work(completion);
 }

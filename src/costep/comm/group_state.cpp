@@ -23,7 +23,7 @@ GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
       backend(std::move(backend)),
       timeout(this->options.timeout) {}
 
-GroupState::~GroupState() { turns->stop(); }
+GroupState::~GroupState() { sequencer->stop(); }
 
 std::shared_ptr<GroupState> GroupState::rehearsal(int rank, int size) {
   return std::make_shared<GroupState>(rank, size, nullptr, std::nullopt,
@@ -31,13 +31,13 @@ std::shared_ptr<GroupState> GroupState::rehearsal(int rank, int size) {
 }
 
 void GroupState::in_turn(c10::function_ref<void()> body) {
-  if (turns->held_here()) {
+  if (sequencer->held_here()) {
     body();
     return;
   }
   // The calls ahead have deadlines. After an interrupt they end at once.
   std::exception_ptr interrupted;
-  turns->take([&] {
+  sequencer->take([&] {
     try {
       if (options.interrupt && !interrupted) {
         options.interrupt();
@@ -46,7 +46,7 @@ void GroupState::in_turn(c10::function_ref<void()> body) {
       interrupted = fail("a wait for earlier calls", std::current_exception());
     }
   });
-  const auto release = c10::make_scope_exit([&] { turns->give_back(); });
+  const auto release = c10::make_scope_exit([&] { sequencer->give_back(); });
   if (interrupted) {
     std::rethrow_exception(interrupted);
   }

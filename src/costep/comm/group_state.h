@@ -2,11 +2,11 @@
 
 #include <optional>
 
+#include "costep/base/streams.h"
 #include "costep/comm/backend.h"
+#include "costep/comm/bootstrap/store.h"
 #include "costep/comm/options.h"
-#include "costep/comm/store.h"
-#include "costep/comm/streams.h"
-#include "costep/comm/turns.h"
+#include "costep/comm/sequencer.h"
 
 namespace costep::detail {
 
@@ -85,7 +85,7 @@ class GroupState {
   const int size;
   const GroupOptions options;
   const std::optional<Store> store;  ///< where subgroups meet
-  const std::shared_ptr<Turns> turns = std::make_shared<Turns>();
+  const std::shared_ptr<Sequencer> sequencer = std::make_shared<Sequencer>();
   const std::unique_ptr<Backend> backend;
   SideStreams side_streams;
   std::atomic<std::chrono::milliseconds> timeout;

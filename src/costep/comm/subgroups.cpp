@@ -3,9 +3,9 @@
 #include <array>
 #include <set>
 
+#include "costep/comm/bootstrap/leaders.h"
 #include "costep/comm/group.h"
 #include "costep/comm/group_state.h"
-#include "costep/comm/leaders.h"
 #include "costep/comm/operands.h"
 
 namespace costep {

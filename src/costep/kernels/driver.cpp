@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "costep/kernels/simd/targets.h"
+#include "costep/detail/kernels/targets.h"
 
 namespace costep::kernels {
 namespace {

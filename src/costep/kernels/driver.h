@@ -4,8 +4,8 @@
 
 #include <span>
 
-#include "costep/kernels/isa.h"
-#include "costep/kernels/span.h"
+#include "costep/detail/kernels/isa.h"
+#include "costep/detail/kernels/span.h"
 
 namespace costep::kernels {
 

@@ -1,4 +1,4 @@
-#include "costep/kernels/isa.h"
+#include "costep/detail/kernels/isa.h"
 
 #include <cstdlib>
 #include <string>

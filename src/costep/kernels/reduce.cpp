@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "costep/kernels/simd/targets.h"
+#include "costep/detail/kernels/targets.h"
 
 namespace costep::kernels {
 namespace {

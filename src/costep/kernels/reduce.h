@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "costep/kernels/isa.h"
-#include "costep/kernels/span.h"
+#include "costep/detail/kernels/isa.h"
+#include "costep/detail/kernels/span.h"
 
 namespace costep::kernels {
 

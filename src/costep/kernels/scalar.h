@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "costep/kernels/rule.h"
+#include "costep/rules/rule.h"
 
 namespace costep::kernels {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "costep/kernels/rule.h"
+#include "costep/rules/rule.h"
 
 namespace costep::kernels {
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "costep/error.h"
+#include "costep/optim/applied.h"
 #include "costep/optim/backward_watch.h"
 #include "costep/optim/core.h"
 

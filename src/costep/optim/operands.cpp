@@ -13,9 +13,9 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "costep/detail/optim/tensor_number.h"
 #include "costep/kernels/driver.h"
 #include "costep/optim/inspect.h"
-#include "costep/optim/tensor_number.h"
 
 namespace costep::detail {
 namespace {
@@ -51,7 +51,7 @@ bool lies_like(const at::Tensor& tensor, const at::Tensor& param) {
 }
 
 /// The gradient, the parameter, and then the state that is in use.
-Tensors flatten(const Operands& operands) {
+Tensors flatten(const UpdateOperands& operands) {
   Tensors tensors{operands.grad, operands.param};
   for (int k = 0; k < kMaxSlots; ++k) {
     if (operands.rule.slots[k].used) {
@@ -226,7 +226,7 @@ std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master) {
   }
 }
 
-std::optional<kernels::Span> as_span(const Operands& operands,
+std::optional<kernels::Span> as_span(const UpdateOperands& operands,
                                      const Progress& now) {
   const auto& [param, grad, rule, state] = operands;
   if (!param.is_non_overlapping_and_dense() || !lies_like(grad, param)) {
@@ -253,7 +253,7 @@ std::optional<kernels::Span> as_span(const Operands& operands,
   return span;
 }
 
-void update_any(const Kernels& kernels, const Operands& operands,
+void update_any(const Kernels& kernels, const UpdateOperands& operands,
                 const Progress& now, double scale) {
   const c10::NoGradGuard no_grad;
   const Tensors whole = flatten(operands);

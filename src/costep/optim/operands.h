@@ -28,7 +28,7 @@ struct Kernels {
 };
 
 /// The tensors of one update, all of one shape.
-struct Operands {
+struct UpdateOperands {
   const at::Tensor& param;
   const at::Tensor& grad;
   const ErasedRule& rule;
@@ -40,12 +40,12 @@ std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master);
 
 /// The operands as one run of elements, if they all lie in the same order and
 /// without gaps. The parameter must be plain, on the CPU or on a GPU.
-std::optional<kernels::Span> as_span(const Operands& operands,
+std::optional<kernels::Span> as_span(const UpdateOperands& operands,
                                      const Progress& now);
 
 /// Updates operands of any layout on any device. A sparse gradient must be
 /// coalesced, and only the rows that it names are updated.
-void update_any(const Kernels& kernels, const Operands& operands,
+void update_any(const Kernels& kernels, const UpdateOperands& operands,
                 const Progress& now, double scale);
 
 /// The squared norm of `scale` times gradients that update_any() takes.

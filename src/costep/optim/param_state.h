@@ -1,16 +1,8 @@
 #pragma once
 
-#include <map>
-#include <string>
-
 #include "costep/optim/param_group.h"
 
-namespace costep {
-
-/// The state of one parameter, under the names that torch.optim uses.
-using NamedTensors = std::map<std::string, at::Tensor, std::less<>>;
-
-namespace detail {
+namespace costep::detail {
 
 /// The key of the float32 copy of a half-precision parameter.
 inline constexpr const char* kMasterName = "master_weight";
@@ -60,5 +52,4 @@ struct ParamState {
 /// The keys that a state of `rule` can have.
 std::vector<const char*> state_names(const ErasedRule& rule);
 
-}  // namespace detail
-}  // namespace costep
+}  // namespace costep::detail

@@ -1,6 +1,6 @@
 // Compiles the kernels of the rules outside the Adam family.
 
-#include "costep/optim/custom_rule.h"
+#include "costep/detail/optim/rule_model.h"
 #include "costep/optim/rules.h"
 
 namespace costep::detail {

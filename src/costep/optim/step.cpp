@@ -140,7 +140,7 @@ std::optional<kernels::Span> Step::span_for(const Entry& entry,
                                             const Peers* peers) {
   const ErasedRule& rule = entry.group->rule.erased();
   const at::Tensor& param = *entry.param;
-  const Operands operands{param, entry.grad, rule, *entry.next};
+  const UpdateOperands operands{param, entry.grad, rule, *entry.next};
   if (peers != nullptr && param.is_cpu()) {
     auto span = as_span(operands, entry.now);
     TORCH_INTERNAL_ASSERT(is_plain(param) && span.has_value());

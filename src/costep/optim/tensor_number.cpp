@@ -1,4 +1,4 @@
-#include "costep/optim/tensor_number.h"
+#include "costep/detail/optim/tensor_number.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/full_like.h>

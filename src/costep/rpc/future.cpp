@@ -50,9 +50,9 @@ void Outcome::on_done(Callback callback) {
                     outcome = self.shared_from_this(), lane] {
           const EnterScope entered(scope);
           // It may go on with the forward pass of a called function.
-          std::optional<Gate::Reading> reading;
+          std::optional<WeightsLock::Reading> reading;
           if (outcome->core_ && scope.context && lane.depth > 0) {
-            reading.emplace(outcome->core_->weights().gate(),
+            reading.emplace(outcome->core_->weights().lock(),
                             *id_of_current_context());
           }
           callback(*outcome);

@@ -1,4 +1,4 @@
-#include "costep/rpc/message.h"
+#include "costep/detail/rpc/message.h"
 
 #include <array>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "costep/rpc/reference.h"
+#include "costep/detail/rpc/reference.h"
 
 #include "costep/rpc/core/builtins.h"
 #include "costep/rpc/core/core.h"

@@ -7,8 +7,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "costep/comm/streams.h"
-#include "costep/comm/torch_backend.h"
+#include "costep/base/streams.h"
+#include "costep/comm/c10d/torch_backend.h"
 #include "tests/gpu/sim/operators.h"
 
 namespace costep::sim {

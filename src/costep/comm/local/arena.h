@@ -1,7 +1,7 @@
 #pragma once
 
 #include "costep/comm/backend.h"
-#include "costep/comm/local/board.h"
+#include "costep/comm/local/round_barrier.h"
 
 namespace costep::detail {
 
@@ -23,7 +23,7 @@ class Arena {
   explicit Arena(std::int64_t start) : end_(start) {}
 
   /// Adds a block. All ranks must have agreed on `bytes`.
-  Allocation allocate(Board& board, Call& call, std::int64_t bytes);
+  Allocation allocate(RoundBarrier& rounds, Call& call, std::int64_t bytes);
 
   /// The live block that holds `piece`, if there is one.
   Place find(const Piece& piece) const;

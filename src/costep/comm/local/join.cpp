@@ -85,7 +85,7 @@ std::unique_ptr<Backend> join_local(const Store& store, int rank,
     return std::string();
   });
 
-  std::shared_ptr<Board> board;
+  std::shared_ptr<RoundBarrier> rounds;
   step("mapped", [&] {
     if (rank != first) {
       segment =
@@ -97,17 +97,17 @@ std::unique_ptr<Backend> join_local(const Store& store, int rank,
     if (!segment) {
       throw CommError(c10::str("got no shared memory from rank ", first));
     }
-    std::vector<Board::Member> members;
+    std::vector<RoundBarrier::Member> members;
     members.reserve(host.size());
     for (const int peer : host) {
       members.push_back({peer, processes[peer] == processes[rank]});
     }
-    board = std::make_shared<Board>(
+    rounds = std::make_shared<RoundBarrier>(
         segment, std::ranges::find(host, rank) - host.begin(),
         std::move(members), chunk_bytes);
     return std::string();
   });
-  return std::make_unique<LocalBackend>(board);
+  return std::make_unique<LocalBackend>(rounds);
 }
 
 }  // namespace costep::detail

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "costep/comm/backend.h"
-#include "costep/comm/store.h"
+#include "costep/comm/bootstrap/store.h"
 
 namespace costep::detail {
 

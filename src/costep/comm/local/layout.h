@@ -9,7 +9,7 @@
 #include <array>
 
 #include "costep/comm/call.h"
-#include "costep/comm/local/bell.h"
+#include "costep/comm/local/futex.h"
 #include "costep/comm/local/segment.h"
 
 namespace costep::detail {
@@ -23,7 +23,7 @@ struct Hall {
 
   /// kFailed once `reason` is whole.
   alignas(kApart) std::atomic<Health> health;
-  Bell bell;  ///< for rounds
+  Futex futex;  ///< for rounds
   std::array<char, 1024> reason;
 };
 
@@ -31,7 +31,7 @@ struct Seat {
   alignas(kApart) std::atomic<bool> left;
   alignas(kApart) std::atomic<bool> touching;       ///< its peers' own tensors
   alignas(kApart) std::atomic<std::uint32_t> mail;  ///< counts ring changes
-  Bell mail_bell;
+  Futex mail_futex;
 };
 
 /// What a rank says in a round. Only the first round of a call has more than

@@ -25,22 +25,22 @@ Piece share_of(const Piece& whole, int rank, int size) {
 
 }  // namespace
 
-LocalBackend::LocalBackend(std::shared_ptr<Board> board)
-    : board_(std::move(board)),
-      rank_(board_->rank()),
-      size_(board_->size()),
-      arena_(board_->layout().end),
-      mailbox_(std::make_shared<Mailbox>(board_)),
+LocalBackend::LocalBackend(std::shared_ptr<RoundBarrier> rounds)
+    : rounds_(std::move(rounds)),
+      rank_(rounds_->rank()),
+      size_(rounds_->size()),
+      arena_(rounds_->layout().end),
+      mailbox_(std::make_shared<Mailbox>(rounds_)),
       statements_(size_),
       sources_(size_) {}
 
 LocalBackend::~LocalBackend() {
   mailbox_->stop();
-  board_->leave();
+  rounds_->leave();
 }
 
 Arena::Place LocalBackend::locate(const Offer& offer) const {
-  if (board_->one_process()) {
+  if (rounds_->one_process()) {
     return {.block = 0};  // all of memory, with addresses as offsets
   }
   const auto filled = [](const Piece& piece) { return piece.bytes > 0; };
@@ -59,7 +59,7 @@ Arena::Place LocalBackend::locate(const Offer& offer) const {
 
 /// Nothing else can stop thread ranks that keep in step, and so never wait.
 void LocalBackend::poll_interrupt(const Call& call) {
-  if (board_->one_process() && *call.interrupt &&
+  if (rounds_->one_process() && *call.interrupt &&
       Clock::now() - polled_ >= Deadline::kSlice) {
     polled_ = Clock::now();
     (*call.interrupt)();
@@ -69,7 +69,7 @@ void LocalBackend::poll_interrupt(const Call& call) {
 LocalBackend::Route LocalBackend::open(Call& call, const Offer& offer) {
   poll_interrupt(call);
   const std::int64_t small = std::min(kInlineBytes, window_of(offer.sends));
-  Post& post = board_->next_post();
+  Post& post = rounds_->next_post();
   post.signature = call.signature;
   post.size_count = offer.sizes.size();
   post.staged = std::ranges::all_of(
@@ -84,13 +84,13 @@ LocalBackend::Route LocalBackend::open(Call& call, const Offer& offer) {
     stage(offer.sends, 0);
   }
 
-  board_->round(call);
+  rounds_->round(call);
 
   bool staged = true;
   bool direct = place_.block != Post::kNowhere;
   for (int peer = 0; peer < size_; ++peer) {
-    Post& theirs = board_->last_post(peer);
-    statements_[peer] = {board_->name(peer),
+    Post& theirs = rounds_->last_post(peer);
+    statements_[peer] = {rounds_->name(peer),
                          theirs.signature,
                          {theirs.table(), theirs.size_count}};
     staged = staged && theirs.staged;
@@ -104,7 +104,7 @@ LocalBackend::Route LocalBackend::open(Call& call, const Offer& offer) {
 }
 
 std::int64_t LocalBackend::window_of(Pieces sends) const {
-  return board_->layout().slot * (sends.size() == 1 ? size_ : 1);
+  return rounds_->layout().slot * (sends.size() == 1 ? size_ : 1);
 }
 
 void LocalBackend::stage(Pieces sends, std::int64_t offset) const {
@@ -113,7 +113,7 @@ void LocalBackend::stage(Pieces sends, std::int64_t offset) const {
   for (int to = 0; to < std::ssize(sends); ++to) {
     if (to != rank_ || (sends.size() == 1 && size_ > 1)) {
       const Piece part = sends[to].window(offset, window);
-      copy_part({board_->next_staging() + to * window, part.bytes}, part.data,
+      copy_part({rounds_->next_staging() + to * window, part.bytes}, part.data,
                 whole);
     }
   }
@@ -123,7 +123,7 @@ void LocalBackend::find_staged(Pieces sends, std::int64_t offset) {
   const int own = sends.size() == 1 ? 0 : rank_;
   for (int peer = 0; peer < size_; ++peer) {
     sources_[peer] =
-        address(board_->last_staging(peer)) + own * board_->layout().slot;
+        address(rounds_->last_staging(peer)) + own * rounds_->layout().slot;
   }
   sources_[rank_] = address(sends[own].data) + offset;
 }
@@ -131,7 +131,7 @@ void LocalBackend::find_staged(Pieces sends, std::int64_t offset) {
 void LocalBackend::find_direct(Pieces sends) {
   const int own = sends.size() == 1 ? 0 : rank_;
   for (int peer = 0; peer < size_; ++peer) {
-    Post& theirs = board_->last_post(peer);
+    Post& theirs = rounds_->last_post(peer);
     sources_[peer] = address(place_.own) + (peer - rank_) * place_.stride +
                      theirs.table()[theirs.size_count + own];
   }
@@ -139,8 +139,8 @@ void LocalBackend::find_direct(Pieces sends) {
 
 void LocalBackend::access_directly(Call& call,
                                    c10::function_ref<void()> access) {
-  board_->touch(access);
-  board_->round(call);
+  rounds_->touch(access);
+  rounds_->round(call);
 }
 
 void LocalBackend::pull(Call& call, const Offer& offer, Route route,
@@ -162,7 +162,7 @@ void LocalBackend::pull(Call& call, const Offer& offer, Route route,
   }
   for (std::int64_t offset = 0; offset < longest; offset += window) {
     stage(offer.sends, offset);
-    board_->round(call);
+    rounds_->round(call);
     find_staged(offer.sends, offset);
     consume(offset, window);
   }
@@ -245,7 +245,7 @@ void LocalBackend::all_reduce(Call& call, const Piece& data) {
 /// them. A result overwrites the staged values that it came from: a cache line
 /// then always has one owner, who reads it and writes it.
 void LocalBackend::all_reduce_staged(Call& call, const Piece& data) {
-  const std::int64_t slot = board_->layout().slot;
+  const std::int64_t slot = rounds_->layout().slot;
   const std::int64_t window = slot * size_;
   const auto share = [&](std::int64_t offset, int rank) {
     return share_of(data.window(offset, window), rank, size_);
@@ -253,21 +253,22 @@ void LocalBackend::all_reduce_staged(Call& call, const Piece& data) {
   const auto turn_slots = [&](bool drain, std::int64_t next) {
     for (int step = 1; step < size_; ++step) {
       const int peer = (rank_ + step) % size_;
-      drain_and_refill(board_->next_staging() + peer * slot,
+      drain_and_refill(rounds_->next_staging() + peer * slot,
                        drain ? share(next - window, peer) : Piece{},
                        share(next, peer));
     }
   };
   turn_slots(/*drain=*/false, 0);
   for (std::int64_t offset = 0; offset < data.bytes; offset += window) {
-    board_->round(call);
+    rounds_->round(call);
     const Piece own = share(offset, rank_);
     for (int peer = 0; peer < size_; ++peer) {
-      sources_[peer] = address(
-          peer == rank_ ? own.data : board_->last_staging(peer) + rank_ * slot);
+      sources_[peer] =
+          address(peer == rank_ ? own.data
+                                : rounds_->last_staging(peer) + rank_ * slot);
     }
     reduce(call, sources_, own.bytes);
-    board_->round(call);
+    rounds_->round(call);
     turn_slots(/*drain=*/true, offset + window);
   }
 }
@@ -278,25 +279,25 @@ void LocalBackend::start(Transfer transfer, Completion& completion) {
 
 Allocation LocalBackend::allocate(Call& call, std::int64_t bytes) {
   open(call, {.sizes = {bytes}});
-  return arena_.allocate(*board_, call, bytes);
+  return arena_.allocate(*rounds_, call, bytes);
 }
 
 void LocalBackend::check_alive(std::span<const int> ranks) {
   for (int peer = 0; peer < size_; ++peer) {
-    if (std::ranges::count(ranks, board_->name(peer)) > 0) {
-      if (const std::string why = board_->absence(peer, true); !why.empty()) {
+    if (std::ranges::count(ranks, rounds_->name(peer)) > 0) {
+      if (const std::string why = rounds_->absence(peer, true); !why.empty()) {
         throw CommError(why);
       }
     }
   }
-  if (board_->failed()) {
-    throw CommError(board_->reason());
+  if (rounds_->failed()) {
+    throw CommError(rounds_->reason());
   }
 }
 
 void LocalBackend::abort(const std::string& reason) noexcept {
-  board_->fail(reason);
-  board_->await_untouched();
+  rounds_->fail(reason);
+  rounds_->await_untouched();
 }
 
 }  // namespace costep::detail

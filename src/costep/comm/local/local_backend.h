@@ -16,7 +16,7 @@ namespace costep::detail {
 ///   staged   the data passes through the desks, a window a round.
 class LocalBackend final : public Backend {
  public:
-  explicit LocalBackend(std::shared_ptr<Board> board);
+  explicit LocalBackend(std::shared_ptr<RoundBarrier> rounds);
   ~LocalBackend() override;
 
   std::string_view name() const override { return "local"; }
@@ -29,7 +29,7 @@ class LocalBackend final : public Backend {
   void start(Transfer transfer, Completion& completion) override;
   Allocation allocate(Call& call, std::int64_t bytes) override;
   void check_alive(std::span<const int> ranks) override;
-  void leave() override { board_->leave(); }
+  void leave() override { rounds_->leave(); }
   void abort(const std::string& reason) noexcept override;
 
  private:
@@ -62,7 +62,7 @@ class LocalBackend final : public Backend {
               std::int64_t bytes) const;
   void all_reduce_staged(Call& call, const Piece& data);
 
-  std::shared_ptr<Board> board_;
+  std::shared_ptr<RoundBarrier> rounds_;
   const int rank_;
   const int size_;
   const kernels::Isa isa_ = kernels::choose_isa();

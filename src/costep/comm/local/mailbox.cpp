@@ -61,7 +61,7 @@ void Mailbox::start(Transfer transfer, Completion& completion) {
   {
     const std::lock_guard lock(mutex_);
     if (!thread_.started()) {
-      lanes_.resize(board_->size());
+      lanes_.resize(rounds_->size());
       thread_.start([self = shared_from_this()] { self->serve(); });
     }
     ++pending_;
@@ -110,15 +110,15 @@ void Mailbox::serve() {
 
 /// Moves transfers until `satisfied`, or for about a slice.
 void Mailbox::drive(c10::function_ref<bool()> satisfied, bool eager) {
-  Seat& seat = board_->seat(board_->rank());
+  Seat& seat = rounds_->seat(rounds_->rank());
   for (const auto end = Clock::now() + Deadline::kSlice; Clock::now() < end;) {
     const std::uint32_t seen = seat.mail;
     advance();
     if (satisfied()) {
       return;
     }
-    seat.mail_bell.wait([&] { return seat.mail != seen; }, eager,
-                        board_->crowded());
+    seat.mail_futex.wait([&] { return seat.mail != seen; }, eager,
+                         rounds_->crowded());
   }
 }
 
@@ -132,22 +132,22 @@ void Mailbox::advance() {
     std::vector<std::string> absences;
     if (const auto now = Clock::now(); now - inspected_ >= Deadline::kSlice) {
       inspected_ = now;
-      for (int peer = 0; peer < board_->size(); ++peer) {
-        absences.push_back(board_->absence(peer, true));
+      for (int peer = 0; peer < rounds_->size(); ++peer) {
+        absences.push_back(rounds_->absence(peer, true));
       }
     }
-    for (int peer = 0; peer < board_->size() && !board_->failed(); ++peer) {
+    for (int peer = 0; peer < rounds_->size() && !rounds_->failed(); ++peer) {
       write(peer, ended);
       read(peer, ended);
     }
     if (!absences.empty()) {
       for_each_pending([&](const Pending& pending) {
         if (const std::string why = trouble(pending, absences); !why.empty()) {
-          board_->fail(why);
+          rounds_->fail(why);
         }
       });
     }
-    if (board_->failed()) {
+    if (rounds_->failed()) {
       for_each_pending([&](Pending& pending) {
         failed.push_back(std::move(pending.transfer));
       });
@@ -160,18 +160,19 @@ void Mailbox::advance() {
     transfer.done(nullptr, transfer.peer);
   }
   for (Transfer& transfer : failed) {
-    transfer.done(std::make_exception_ptr(CommError(board_->reason())), -1);
+    transfer.done(std::make_exception_ptr(CommError(rounds_->reason())), -1);
   }
   if (!ended.empty() || !failed.empty()) {
     pending_ -= static_cast<int>(ended.size() + failed.size());
-    board_->notify(board_->rank());  // another thread may wait for one of them
+    rounds_->notify(
+        rounds_->rank());  // another thread may wait for one of them
   }
 }
 
 void Mailbox::write(int peer, Ended& ended) {
   constexpr auto kHeader = static_cast<std::int64_t>(sizeof(Header));
-  const std::int64_t capacity = board_->layout().ring_bytes;
-  Ring& ring = board_->ring(board_->rank(), peer);
+  const std::int64_t capacity = rounds_->layout().ring_bytes;
+  Ring& ring = rounds_->ring(rounds_->rank(), peer);
   for (std::deque<Pending>& sends = lanes_[peer].sends; !sends.empty();) {
     Pending& send = sends.front();
     const Piece& piece = send.transfer.piece;
@@ -187,7 +188,7 @@ void Mailbox::write(int peer, Ended& ended) {
     if (send.done == before) {
       return;
     }
-    board_->notify(peer);
+    rounds_->notify(peer);
     send.moved = Clock::now();
     if (send.done == kHeader + piece.bytes) {
       ended.push_back(std::move(send.transfer));
@@ -197,14 +198,15 @@ void Mailbox::write(int peer, Ended& ended) {
 }
 
 void Mailbox::read(int peer, Ended& ended) {
-  const std::int64_t capacity = board_->layout().ring_bytes;
-  Ring& ring = board_->ring(peer, board_->rank());
+  const std::int64_t capacity = rounds_->layout().ring_bytes;
+  Ring& ring = rounds_->ring(peer, rounds_->rank());
   auto& arriving = lanes_[peer].arriving;
   match(ended);
   // With nothing to wait for, the sender is left to wait instead of the heap to
   // grow.
   while (ring.written != ring.read &&
-         std::cmp_greater(pending_.load(), ended.size()) && !board_->failed()) {
+         std::cmp_greater(pending_.load(), ended.size()) &&
+         !rounds_->failed()) {
     if (!arriving) {
       arriving = arrivals_.insert(arrivals_.end(), {peer});
       pop(ring, capacity, &(*arriving)->header, sizeof(Header));
@@ -222,7 +224,7 @@ void Mailbox::read(int peer, Ended& ended) {
           pop(ring, capacity, to + arrival.read,
               arrival.header.bytes - arrival.read, arrival.header.bytes);
     }
-    board_->notify(peer);
+    rounds_->notify(peer);
     if ((*arriving)->read == (*arriving)->header.bytes) {
       arriving.reset();
     }
@@ -246,11 +248,11 @@ void Mailbox::match(Ended& ended) {
       Transfer& transfer = receive->transfer;
       if (transfer.piece.bytes != header.bytes ||
           transfer.dtype != header.dtype) {
-        board_->fail(c10::str(
+        rounds_->fail(c10::str(
             "the ranks disagree: with tag ", header.tag, ", rank ",
             arrival->source, " sends ",
             header.bytes / c10::elementSize(header.dtype), " elements of ",
-            header.dtype, " to rank ", board_->rank(), ", which expects ",
+            header.dtype, " to rank ", rounds_->rank(), ", which expects ",
             transfer.piece.bytes / c10::elementSize(transfer.dtype), " of ",
             transfer.dtype));
         return;
@@ -283,7 +285,7 @@ std::string Mailbox::trouble(const Pending& pending,
   const auto waited = std::chrono::duration_cast<std::chrono::milliseconds>(
       Clock::now() - pending.moved);
   if (transfer.timeout.count() > 0 && waited >= transfer.timeout) {
-    return c10::str("rank ", board_->rank(), " waited ",
+    return c10::str("rank ", rounds_->rank(), " waited ",
                     transfer.timeout.count() / 1e3, " s in ",
                     transfer.describe());
   }

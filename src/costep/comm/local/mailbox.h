@@ -4,7 +4,7 @@
 #include <list>
 
 #include "costep/comm/backend.h"
-#include "costep/comm/local/board.h"
+#include "costep/comm/local/round_barrier.h"
 
 namespace costep::detail {
 
@@ -16,7 +16,8 @@ namespace costep::detail {
 /// millisecond, the mailbox's own thread takes over.
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
-  explicit Mailbox(std::shared_ptr<Board> board) : board_(std::move(board)) {}
+  explicit Mailbox(std::shared_ptr<RoundBarrier> rounds)
+      : rounds_(std::move(rounds)) {}
 
   void start(Transfer transfer, Completion& completion);
 
@@ -64,7 +65,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   void for_each_pending(c10::function_ref<void(Pending&)> visit);
   void serve();
 
-  std::shared_ptr<Board> board_;
+  std::shared_ptr<RoundBarrier> rounds_;
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::vector<Lane> lanes_;

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "costep/comm/local/descriptor.h"
+#include "costep/base/descriptor.h"
 
 namespace costep::detail {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "costep/comm/backend.h"
+#include "costep/comm/bootstrap/store.h"
 #include "costep/comm/options.h"
-#include "costep/comm/store.h"
 
 namespace costep::detail {
 

@@ -2,15 +2,15 @@
 
 #include "costep/kernels/gpu/norm.h"
 #include "costep/kernels/gpu/update.h"
-#include "costep/kernels/rules/adadelta.h"
-#include "costep/kernels/rules/adagrad.h"
-#include "costep/kernels/rules/adam.h"
-#include "costep/kernels/rules/adamax.h"
-#include "costep/kernels/rules/nadam.h"
-#include "costep/kernels/rules/radam.h"
-#include "costep/kernels/rules/rmsprop.h"
-#include "costep/kernels/rules/rprop.h"
-#include "costep/kernels/rules/sgd.h"
+#include "costep/rules/adadelta.h"
+#include "costep/rules/adagrad.h"
+#include "costep/rules/adam.h"
+#include "costep/rules/adamax.h"
+#include "costep/rules/nadam.h"
+#include "costep/rules/radam.h"
+#include "costep/rules/rmsprop.h"
+#include "costep/rules/rprop.h"
+#include "costep/rules/sgd.h"
 
 namespace costep::kernels::gpu {
 

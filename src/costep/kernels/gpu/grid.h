@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <span>
 
-#include "costep/kernels/span.h"
+#include "costep/detail/kernels/span.h"
 
 #ifdef __CUDACC__
 #define COSTEP_DEVICE __device__ __forceinline__

@@ -3,9 +3,9 @@
 // The kernels that measure gradients: one sum a block, then one block that adds
 // the sums and judges. Nothing is atomic, so a rerun gives the same bits.
 
+#include "costep/detail/kernels/types.h"
 #include "costep/kernels/gpu/grid.h"
 #include "costep/kernels/gpu/runtime.h"
-#include "costep/kernels/types.h"
 
 namespace costep::kernels::gpu {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <typeinfo>
 
-#include "costep/kernels/span.h"
+#include "costep/detail/kernels/span.h"
 #include "costep/kernels/verdict.h"
 
 namespace costep::kernels::gpu {

@@ -7,10 +7,10 @@
 #include <tuple>
 #include <vector>
 
+#include "costep/detail/kernels/types.h"
 #include "costep/kernels/gpu/grid.h"
 #include "costep/kernels/gpu/runtime.h"
 #include "costep/kernels/scalar.h"
-#include "costep/kernels/types.h"
 
 namespace costep::kernels::gpu {
 

@@ -16,9 +16,9 @@
 #include <memory>
 #include <vector>
 
-#include "costep/rpc/autograd/gradients.h"
+#include "costep/detail/rpc/reference.h"
 #include "costep/rpc/functions.h"
-#include "costep/rpc/reference.h"
+#include "costep/rpc/gradients.h"
 
 namespace costep::rpc::detail {
 

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "costep/rpc/autograd/gradients.h"
+#include "costep/rpc/gradients.h"
 
 namespace costep::rpc::detail {
 

@@ -219,7 +219,7 @@ bool Pass::run(const Edges& edges, Tensors gradients, bool retain_graph,
   if (failed_) {
     return false;  // The error is already on its way to the caller.
   }
-  const Gate::Reading reading(core.weights().gate(), context_.id());
+  const WeightsLock::Reading reading(core.weights().lock(), context_.id());
   const RunningBackward running(weights_);
   const EnterScope scope(
       {.depth = Scope::current().depth, .grad_enabled = false});

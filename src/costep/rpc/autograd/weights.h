@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "costep/rpc/autograd/gate.h"
+#include "costep/rpc/autograd/weights_lock.h"
 
 namespace costep::rpc::detail {
 
@@ -68,7 +68,7 @@ class Weights {
   uint64_t now() const { return now_; }
   uint64_t tick() { return ++now_; }
 
-  Gate& gate() { return gate_; }
+  WeightsLock& lock() { return lock_; }
 
  private:
   std::mutex mutex_;
@@ -77,7 +77,7 @@ class Weights {
   size_t sweep_at_ = 64;
   std::atomic<bool> in_use_ = false;
   std::atomic<uint64_t> now_ = 0;
-  Gate gate_;
+  WeightsLock lock_;
 };
 
 }  // namespace costep::rpc::detail

@@ -1,7 +1,7 @@
 #include "costep/rpc/core/builtins.h"
 
+#include "costep/detail/rpc/checkpoint.h"
 #include "costep/rpc/autograd/backward.h"
-#include "costep/rpc/checkpoint.h"
 #include "costep/rpc/core/core.h"
 #include "costep/rpc/optim/owned_optimizer.h"
 
@@ -16,8 +16,8 @@ void serve_fetch(Agent&, Unpacker& in,
   reference->ready().on_done([=](Outcome&) {
     try {
       // The value may be a parameter, and no step may tear the copy.
-      const Gate::Reading reading(reference->core().weights().gate(),
-                                  id_of_current_context().value_or(0));
+      const WeightsLock::Reading reading(reference->core().weights().lock(),
+                                         id_of_current_context().value_or(0));
       Message copy;
       Packer out(copy);
       reference->local_value().pack(out, for_python);

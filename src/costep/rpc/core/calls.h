@@ -7,10 +7,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "costep/detail/rpc/reference.h"
 #include "costep/rpc/core/pool.h"
 #include "costep/rpc/core/scope.h"
 #include "costep/rpc/core/window.h"
-#include "costep/rpc/reference.h"
 #include "costep/rpc/transport/transport.h"
 
 namespace costep::rpc::detail {

@@ -63,7 +63,7 @@ void Pool::summon(Lock& lock) {
     sleepers_.pop_back();
     sleeper->rung = true;
     lock.unlock();
-    sleeper->bell.notify_one();
+    sleeper->futex.notify_one();
   } else {
     try {
       threads_.emplace_back(
@@ -85,7 +85,7 @@ void Pool::work() {
   while (!joined_) {
     if (ready_.empty()) {
       sleepers_.push_back(&self);
-      self.bell.wait(lock, [&] { return self.rung || joined_; });
+      self.futex.wait(lock, [&] { return self.rung || joined_; });
       self.rung = false;
       summoned_ = false;
       continue;
@@ -118,7 +118,7 @@ void Pool::join() {
              [&] { return unfinished_ == 0; });
   joined_ = true;
   for (Sleeper& sleeper : beds_) {
-    sleeper.bell.notify_one();
+    sleeper.futex.notify_one();
   }
   auto threads = std::exchange(threads_, {});
   lock.unlock();

@@ -75,7 +75,7 @@ class Pool {
     std::deque<Task> waiting;
   };
   struct Sleeper {
-    std::condition_variable bell;
+    std::condition_variable futex;
     bool rung = false;
   };
   using Lock = std::unique_lock<std::mutex>;

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "costep/rpc/reference.h"
+#include "costep/detail/rpc/reference.h"
 #include "costep/rpc/transport/transport.h"
 
 namespace costep::rpc::detail {

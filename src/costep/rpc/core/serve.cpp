@@ -74,9 +74,9 @@ void Reply::run(const std::shared_ptr<Reply>& self, const Message& arguments,
                               .grad_enabled = request.grad_enabled,
                               .context = self->context_});
     // A user's function in a context is a forward pass, as far as anyone knows.
-    std::optional<Gate::Reading> reading;
+    std::optional<WeightsLock::Reading> reading;
     if (self->context_ && !is_builtin(self->function_)) {
-      reading.emplace(core.weights().gate(), request.context);
+      reading.emplace(core.weights().lock(), request.context);
     }
     Unpacker in(arguments);
     core.functions().find(in.text())(core.agent(), in, self);

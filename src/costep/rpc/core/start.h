@@ -1,6 +1,6 @@
 #pragma once
 
-#include "costep/comm/rendezvous.h"
+#include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/rpc/core/core.h"
 
 namespace costep::rpc::detail {

@@ -5,7 +5,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "costep/comm/deadline.h"
+#include "costep/base/deadline.h"
 #include "costep/rpc/options.h"
 
 namespace costep::rpc::detail {

@@ -1,6 +1,6 @@
-#include "costep/rpc/checkpoint.h"
+#include "costep/detail/rpc/checkpoint.h"
 
-#include "costep/checkpoint/optimizer_part.h"
+#include "costep/checkpoint/parts/optimizer_part.h"
 #include "costep/rpc/distributed_optimizer.h"
 #include "costep/rpc/optim/owners.h"
 

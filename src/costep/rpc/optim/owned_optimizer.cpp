@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "costep/checkpoint/optimizer_part.h"
-#include "costep/checkpoint/remote.h"
+#include "costep/checkpoint/parts/optimizer_part.h"
+#include "costep/detail/checkpoint/remote.h"
 #include "costep/optim/optimizer.h"
 #include "costep/rpc/autograd/backward.h"
 #include "costep/rpc/core/core.h"
@@ -194,10 +194,10 @@ bool OwnedOptimizer::step(uint64_t context_id, const Settings& settings,
   if (grads.empty()) {
     return false;
   }
-  std::optional<Gate::Writing> writing;
+  std::optional<WeightsLock::Writing> writing;
   if (!hogwild_) {
     // A little early, so that the caller hears the reason.
-    writing.emplace(core_.weights().gate(), 0.9 * core_.options().rpc_timeout);
+    writing.emplace(core_.weights().lock(), 0.9 * core_.options().rpc_timeout);
   }
   const std::lock_guard lock(mutex_);
   std::vector<std::unique_lock<std::mutex>> locks;

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <map>
 
-#include "costep/checkpoint/reader.h"
-#include "costep/checkpoint/writer.h"
+#include "costep/checkpoint/io/reader.h"
+#include "costep/checkpoint/io/writer.h"
 #include "costep/rpc/core/core.h"
 #include "costep/rpc/core/scope.h"
 
@@ -121,7 +121,7 @@ StepResult Owners::step(uint64_t context_id, const Settings& settings) const {
     }
     norm = std::sqrt(squares);
   }
-  const Gate::Pause pause;
+  const WeightsLock::Pause pause;
   const auto stepped = on_each<bool>("step", kStep, context_id, settings, norm);
   return {.skipped = std::ranges::none_of(stepped, &Future<bool>::wait),
           .grad_norm = norm};

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "costep/comm/local/socket.h"
-#include "costep/rpc/transport/spares.h"
-#include "costep/rpc/wire/bytes.h"
+#include "costep/detail/rpc/bytes.h"
+#include "costep/rpc/transport/buffer_pool.h"
 
 namespace costep::rpc::detail {
 namespace {

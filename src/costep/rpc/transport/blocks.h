@@ -20,7 +20,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "costep/comm/deadline.h"
+#include "costep/base/deadline.h"
 #include "costep/comm/local/segment.h"
 
 namespace costep::rpc::detail {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "costep/comm/streams.h"
+#include "costep/base/streams.h"
 #include "costep/rpc/error.h"
 
 namespace costep::rpc::detail {

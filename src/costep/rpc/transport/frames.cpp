@@ -14,8 +14,8 @@ constexpr size_t kFrameBytes = 120 << 10;
 
 class FrameWriter {
  public:
-  FrameWriter(const wire::Head& head, int source, Spares& spares)
-      : source_(source), spares_(spares) {
+  FrameWriter(const wire::Head& head, int source, BufferPool& buffers)
+      : source_(source), buffers_(buffers) {
     std::string first;
     first.reserve(256);
     start(wire::FrameType::kHead, std::move(first));
@@ -27,7 +27,7 @@ class FrameWriter {
   void write(std::string_view bytes) {
     while (!bytes.empty()) {
       if (frames_.back().size() >= kFrameBytes) {
-        start(wire::FrameType::kMore, spares_.frame(kFrameBytes));
+        start(wire::FrameType::kMore, buffers_.frame(kFrameBytes));
       }
       const auto piece = bytes.substr(0, kFrameBytes - frames_.back().size());
       frames_.back().append(piece);
@@ -44,7 +44,7 @@ class FrameWriter {
   }
 
   uint32_t source_;
-  Spares& spares_;
+  BufferPool& buffers_;
   std::vector<std::string> frames_;
 };
 
@@ -55,7 +55,7 @@ std::string_view bytes_of(const at::Tensor& dense) {
 }  // namespace
 
 std::vector<std::string> encode(const Packet& packet, int source,
-                                BlockSource* blocks, Spares& spares) try {
+                                BlockSource* blocks, BufferPool& buffers) try {
   std::vector<Part> parts = split(packet.tensors);
   if (!packet.places.empty()) {
     parts.push_back(part_for(packet.places));
@@ -76,7 +76,7 @@ std::vector<std::string> encode(const Packet& packet, int source,
       leases.push_back(std::move(lease));
     }
   }
-  FrameWriter writer(head, source, spares);
+  FrameWriter writer(head, source, buffers);
   writer.write(packet.body);
   for (size_t i = 0; i < parts.size(); ++i) {
     if (head.arrays[i].block == 0) {
@@ -94,7 +94,7 @@ std::vector<std::string> encode(const Packet& packet, int source,
 // A failure here, such as a lack of memory, fails the one call. The bytes that
 // follow are still consumed, so the connection stays usable.
 void Decoder::allocate(const wire::Head& head, BlockSink* blocks,
-                       Spares& spares) {
+                       BufferPool& buffers) {
   parts_.clear();
   fault_.clear();
   for (const wire::Array& array : head.arrays) {
@@ -103,7 +103,7 @@ void Decoder::allocate(const wire::Head& head, BlockSink* blocks,
       wire::require(array.block == 0 || blocks != nullptr,
                     "shared memory from another host");
       c10::Storage storage = array.block == 0
-                                 ? spares.storage(array.bytes())
+                                 ? buffers.storage(array.bytes())
                                  : blocks->take(array.block, array.bytes());
       parts_.push_back({materialise(array, std::move(storage)), array.role});
       data = parts_.back().tensor.mutable_data_ptr();
@@ -117,9 +117,9 @@ void Decoder::allocate(const wire::Head& head, BlockSink* blocks,
 }
 
 std::optional<Packet> Decoder::feed(wire::FrameType type, wire::Reader frame,
-                                    BlockSink* blocks, Spares& spares) {
+                                    BlockSink* blocks, BufferPool& buffers) {
   if (type == wire::FrameType::kHead) {
-    allocate(assembler_.start(frame), blocks, spares);
+    allocate(assembler_.start(frame), blocks, buffers);
   }
   if (!assembler_.fill(frame.rest())) {
     return std::nullopt;

@@ -14,7 +14,7 @@
 #include <string_view>
 #include <vector>
 
-#include "costep/rpc/wire/bytes.h"
+#include "costep/detail/rpc/bytes.h"
 
 namespace costep::rpc::detail::wire {
 
@@ -109,22 +109,6 @@ struct Head {
   std::vector<Reference> references;
 
   bool operator==(const Head&) const = default;
-};
-
-/// The first byte of a value in a body, with what follows it.
-enum class Tag : uint8_t {
-  kNone,
-  kBool,       ///< One byte.
-  kInt,        ///< int64.
-  kFloat,      ///< double.
-  kString,     ///< A uint64 length and UTF-8.
-  kBytes,      ///< A uint64 length and bytes.
-  kPickle,     ///< A uint64 length and a Python pickle.
-  kTensor,     ///< The uint32 index of a tensor in the packet.
-  kReference,  ///< The uint32 index of a reference in the packet.
-  kList,       ///< A uint64 count and that many values.
-  kTuple,      ///< The same.
-  kMap,        ///< A uint64 count and that many keys, each before its value.
 };
 
 void put_prefix(std::string& out, Prefix prefix);

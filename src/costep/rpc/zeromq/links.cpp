@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "costep/comm/host.h"
+#include "costep/comm/bootstrap/host.h"
 #include "costep/rpc/error.h"
 #include "costep/rpc/transport/transport.h"
 #include "costep/rpc/wire/format.h"
@@ -55,13 +55,13 @@ void check_names_differ(const std::vector<WorkerInfo>& workers) {
   }
 }
 
-// The greeting is the entrance of `express`, if given, and then the rank.
+// The greeting is the entrance of `fast_path`, if given, and then the rank.
 std::unique_ptr<BlockSource> greet_locally(const std::string& name, int rank,
-                                           const Express* express) {
+                                           const FastPath* fast_path) {
   Descriptor socket = costep::detail::connect_to(name);
   try {
-    if (express != nullptr) {
-      costep::detail::send_descriptor(socket, express->entrance());
+    if (fast_path != nullptr) {
+      costep::detail::send_descriptor(socket, fast_path->entrance());
     }
   } catch (const CommError&) {  // NOLINT(bugprone-empty-catch)
     // Too many descriptors are in flight, so this peer takes the slow way.
@@ -99,7 +99,7 @@ Links::Links(const std::string& name,
       hub(shared_hub ? shared_hub : make_hub()),
       inbound(hub, ZMQ_DEALER),
       outbound(hub, ZMQ_ROUTER),
-      express(rank, rendezvous.size) {
+      fast_path(rank, rendezvous.size) {
   const int size = rendezvous.size;
   const auto store = rendezvous.store.fresh("rpc", rank, deadline);
 
@@ -146,7 +146,7 @@ Links::Links(const std::string& name,
     }
     peers[peer].blocks_out =
         greet_locally(card.block_socket, rank,
-                      shared_hub || peer == rank ? nullptr : &express);
+                      shared_hub || peer == rank ? nullptr : &fast_path);
     connect_to(peer, peer == rank ? inproc : card.local_endpoint);
   }
   if (distant.empty()) {
@@ -183,7 +183,7 @@ void Links::accept_local_peers() {
     if (recv(socket.get(), &peer, sizeof peer, 0) == sizeof peer && peer >= 0 &&
         peer < std::ssize(peers)) {
       peers[peer].process = watch_process(socket);
-      express.connect(peer, std::move(entrance));
+      fast_path.connect(peer, std::move(entrance));
       peers[peer].blocks_in = std::make_unique<BlockSink>(std::move(socket));
     }
   }

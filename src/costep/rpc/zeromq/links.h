@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/comm/local/socket.h"
-#include "costep/comm/rendezvous.h"
 #include "costep/rpc/transport/blocks.h"
-#include "costep/rpc/transport/express.h"
+#include "costep/rpc/transport/fast_path.h"
 #include "costep/rpc/zeromq/security.h"
 #include "costep/rpc/zeromq/socket.h"
 
@@ -33,7 +33,7 @@ struct Links {
         const AgentOptions& options, const std::shared_ptr<Hub>& shared_hub,
         costep::detail::Deadline& deadline);
 
-  /// Fills in `blocks_in` and connects `express`, once every peer has been
+  /// Fills in `blocks_in` and connects `fast_path`, once every peer has been
   /// heard from.
   void accept_local_peers();
 
@@ -51,7 +51,7 @@ struct Links {
   std::optional<Socket> monitor;
   Socket outbound;
   costep::detail::Listener block_listener;
-  Express express;
+  FastPath fast_path;
 };
 
 }  // namespace costep::rpc::detail

@@ -7,8 +7,8 @@
 #include <iterator>
 #include <vector>
 
+#include "costep/detail/rpc/bytes.h"
 #include "costep/rpc/error.h"
-#include "costep/rpc/wire/bytes.h"
 
 namespace costep::rpc::detail {
 namespace {

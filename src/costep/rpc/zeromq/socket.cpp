@@ -5,7 +5,7 @@
 #include <random>
 
 #include "costep/error.h"
-#include "costep/rpc/transport/spares.h"
+#include "costep/rpc/transport/buffer_pool.h"
 #include "costep/rpc/transport/transport.h"
 
 namespace costep::rpc::detail {
@@ -39,13 +39,13 @@ int close_socket(void* socket) {
 struct Outgoing {
   static void release(void* /*data*/, void* hint) {
     const std::unique_ptr<Outgoing> sent(static_cast<Outgoing*>(hint));
-    if (sent->spares) {
-      sent->spares->recycle(std::move(sent->bytes));
+    if (sent->buffers) {
+      sent->buffers->recycle(std::move(sent->bytes));
     }
   }
 
   std::string bytes;
-  std::shared_ptr<Spares> spares;
+  std::shared_ptr<BufferPool> buffers;
 };
 
 }  // namespace
@@ -102,7 +102,7 @@ Socket Socket::monitor(int events) {
 }
 
 bool Socket::send(std::string bytes, bool more,
-                  std::shared_ptr<Spares> spares) {
+                  std::shared_ptr<BufferPool> buffers) {
   const int flags = ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0);
   constexpr size_t kCheaperToCopy = 1024;
   if (bytes.size() <= kCheaperToCopy) {
@@ -111,7 +111,7 @@ bool Socket::send(std::string bytes, bool more,
            }) >= 0;
   }
   Frame frame;
-  auto* owner = new Outgoing{std::move(bytes), std::move(spares)};
+  auto* owner = new Outgoing{std::move(bytes), std::move(buffers)};
   zmq_msg_init_data(frame.get(), owner->bytes.data(), owner->bytes.size(),
                     Outgoing::release, owner);
   return retry([&] {

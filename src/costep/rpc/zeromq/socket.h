@@ -10,7 +10,7 @@
 
 namespace costep::rpc::detail {
 
-class Spares;
+class BufferPool;
 
 /// A ZeroMQ context.
 class Hub {
@@ -67,9 +67,9 @@ class Socket {
   Socket monitor(int events);
 
   /// Never blocks. False if the destination is gone. Once a large frame has
-  /// left, its memory goes to `spares`, if given.
+  /// left, its memory goes to `buffers`, if given.
   bool send(std::string bytes, bool more = false,
-            std::shared_ptr<Spares> spares = {});
+            std::shared_ptr<BufferPool> buffers = {});
 
   /// False if nothing has come: at once, or if `wait`, by the socket's timeout.
   bool receive(Frame& frame, bool wait = false);

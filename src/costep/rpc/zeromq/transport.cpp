@@ -82,11 +82,11 @@ class ZeroMqTransport final : public Transport {
   const int rank_ = links_->rank;
   const pid_t process_ = getpid();
 
-  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
+  const std::shared_ptr<BufferPool> buffers_ = std::make_shared<BufferPool>();
   std::deque<Peer> peers_;
   const Seconds heartbeat_timeout_;
   std::vector<std::string> early_frames_;
-  const Express::Deliver deliver_ = [this](auto frame) { receive(frame); };
+  const FastPath::Deliver deliver_ = [this](auto frame) { receive(frame); };
   int64_t ticks_ = 0;
   bool had_packet_ = false;
   Listener* listener_ = nullptr;
@@ -149,7 +149,7 @@ void ZeroMqTransport::send(int peer, const Packet& packet) {
   }
   if (links && !peers_[peer].dead) {
     post(peer,
-         encode(packet, rank_, links->peers[peer].blocks_out.get(), *spares_),
+         encode(packet, rank_, links->peers[peer].blocks_out.get(), *buffers_),
          /*by_express=*/true);
   }
 }
@@ -159,14 +159,14 @@ void ZeroMqTransport::post(int peer, std::vector<std::string> frames,
                            bool by_express) {
   const std::lock_guard lock(outbound_mutex_);
   if (!links_ || (frames.size() == 1 && by_express &&
-                  links_->express.send(peer, frames[0]))) {
+                  links_->fast_path.send(peer, frames[0]))) {
     return;
   }
   for (std::string& frame : frames) {
     if (links_->outbound.send(Links::route(peer), /*more=*/true)) {
-      const auto spares = &frame == frames.data() ? nullptr : spares_;
-      links_->outbound.send(std::move(frame), /*more=*/false, spares);
-      links_->express.count_slow_sent(peer);
+      const auto buffers = &frame == frames.data() ? nullptr : buffers_;
+      links_->outbound.send(std::move(frame), /*more=*/false, buffers);
+      links_->fast_path.count_slow_sent(peer);
     }
   }
 }
@@ -182,7 +182,7 @@ void ZeroMqTransport::run() {
   for (const std::string& frame : std::exchange(early_frames_, {})) {
     receive_slow(frame);
   }
-  std::array<pollfd, 2> sockets{{{links_->express.exit(), POLLIN},
+  std::array<pollfd, 2> sockets{{{links_->fast_path.exit(), POLLIN},
                                  {links_->inbound.descriptor(), POLLIN}}};
   const auto is_readable = [&](int milliseconds) {
     return poll(sockets.data(), sockets.size(), milliseconds) > 0;
@@ -199,7 +199,7 @@ void ZeroMqTransport::run() {
       is_readable(kTick.count());
     }
     if (sockets[0].revents != 0) {
-      links_->express.collect(deliver_);
+      links_->fast_path.collect(deliver_);
     }
     if (slow_may_wait || sockets[1].revents != 0) {
       Frame frame;
@@ -224,7 +224,7 @@ wire::Prefix ZeroMqTransport::prefix_of(wire::Reader& frame) const {
 
 void ZeroMqTransport::receive_slow(std::string_view frame) try {
   wire::Reader in(frame);
-  links_->express.receive_slow(prefix_of(in).source, frame, deliver_);
+  links_->fast_path.receive_slow(prefix_of(in).source, frame, deliver_);
 } catch (const wire::Malformed& error) {
   warn_of_refusal(error);
 }
@@ -242,7 +242,7 @@ void ZeroMqTransport::receive(std::string_view frame) try {
     peer.dead = true;
   } else if (type != FrameType::kHeartbeat && !peer.dead && listener_) {
     if (auto packet = peer.decoder.feed(
-            type, in, links_->peers[rank].blocks_in.get(), *spares_)) {
+            type, in, links_->peers[rank].blocks_in.get(), *buffers_)) {
       had_packet_ = true;
       listener_->on_packet(rank, std::move(*packet));
     }
@@ -296,7 +296,7 @@ void ZeroMqTransport::tick() {
       bury(rank, peer.cause);
     }
   }
-  spares_->trim(Clock::now() - kKeepUnusedFor);
+  buffers_->trim(Clock::now() - kKeepUnusedFor);
   listener_->on_tick();
 }
 
@@ -325,7 +325,7 @@ void ZeroMqTransport::close() {
   }
   listener_ = nullptr;
   take_leave();
-  spares_->close();
+  buffers_->close();
   std::shared_ptr<Links> links;
   const std::lock_guard lock(outbound_mutex_);
   links.swap(links_);

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <c10/util/StringUtil.h>
+
+#include <functional>
+#include <stdexcept>
+
+namespace costep {
+
+/// The caller's mistake: a bad argument, or calls in the wrong order.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A failure of communication: a dead, late or disagreeing peer.
+class CommError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Called about every 20 ms during a long wait, which it ends by throwing.
+/// Python's Ctrl-C arrives this way.
+using Interrupt = std::function<void()>;
+
+namespace detail {
+
+/// Throws a UsageError whose message is the streamed `parts`.
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Parts&... parts) {
+  throw UsageError(c10::str(parts...));
+}
+
+/// The message of a caught exception.
+inline std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& caught) {
+    return caught.what();
+  } catch (...) {
+    return "an exception of unknown type";
+  }
+}
+
+}  // namespace detail
+}  // namespace costep

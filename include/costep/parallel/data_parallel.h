@@ -1,0 +1,131 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "costep/detail/parallel/replica.h"
+
+namespace costep {
+
+/// While it lives, passes accumulate their gradients on this rank alone.
+class [[nodiscard]] NoSync {
+ public:
+  NoSync(const NoSync&) = delete;
+  NoSync& operator=(const NoSync&) = delete;
+  ~NoSync();
+
+ private:
+  template <class Module>
+  friend class DistributedDataParallel;
+
+  explicit NoSync(std::shared_ptr<detail::Reducer> reducer);
+
+  std::shared_ptr<detail::Reducer> reducer_;
+};
+
+/// Keeps the replicas of a torch::nn module alike. It starts them from rank 0's
+/// weights, and averages gradients over the ranks while backward() runs. A
+/// parameter that only some ranks use counts as having a zero gradient on the
+/// others. The averaging lasts as long as the wrapper, or an optimizer that is
+/// fused with it. `Module` is a module holder, or a shared pointer to a module.
+///
+///     DistributedDataParallel ddp(net, world);
+///     loss(ddp(x), y).backward();
+template <class Module>
+class DistributedDataParallel {
+  static_assert(
+      requires(Module module) { module->named_parameters(); },
+      "DistributedDataParallel takes a module holder, as TORCH_MODULE defines, "
+      "or a std::shared_ptr to a module");
+
+ public:
+  /// Every rank calls this. If their models differ, all are told where.
+  [[nodiscard]] DistributedDataParallel(Module module, const Group& group,
+                                        const DataParallelOptions& options = {})
+      : module_(checked(std::move(module))),
+        replica_({&*module_, module_->named_parameters().pairs(),
+                  options.broadcast_buffers ? module_->named_buffers().pairs()
+                                            : detail::Replica::TensorsByName(),
+                  [buffers = module_->buffers()] { return buffers; }},
+                 group, options) {}
+
+  /// Calls the module's forward().
+  template <class... Inputs>
+  decltype(auto) forward(Inputs&&... inputs) {
+    replica_.before_forward();
+    return module_->forward(std::forward<Inputs>(inputs)...);
+  }
+
+  /// The same.
+  template <class... Inputs>
+  decltype(auto) operator()(Inputs&&... inputs) {
+    return forward(std::forward<Inputs>(inputs)...);
+  }
+
+  /// The wrapped module.
+  Module& module() { return module_; }
+  const Module& module() const { return module_; }
+
+  /// The group that the wrapper was given.
+  const Group& group() const { return replica_.group(); }
+
+  /// As the module's.
+  std::vector<at::Tensor> parameters() const { return module_->parameters(); }
+  void train(bool on = true) { module_->train(on); }
+  void eval() { module_->eval(); }
+
+  /// Moves the optimizer's update into the reduction, for as long as the
+  /// optimizer lives: each rank averages, updates and publishes its own shard,
+  /// and keeps only that shard's state. Every rank calls this, and each step().
+  /// `.grad` then holds this rank's own gradient, and must not be edited.
+  void fuse_optimizer(Optimizer& optimizer, const FuseOptions& options = {}) {
+    replica_.fuse_optimizer(optimizer, options);
+  }
+
+  /// Undoes that, between steps, and leaves the whole state on every rank.
+  void unfuse_optimizer(Optimizer& optimizer) {
+    replica_.unfuse_optimizer(optimizer);
+  }
+
+  /// Changes the option `broadcast_buffers`, on every rank.
+  void set_broadcast_buffers(bool on) { replica_.set_broadcast_buffers(on); }
+
+  /// Replaces the averaging, once and on every rank. Of all hooks, only
+  /// bf16_compress_hook and fp16_compress_hook go with fuse_optimizer().
+  void register_comm_hook(CommHook hook) {
+    replica_.register_comm_hook(std::move(hook));
+  }
+
+  /// Suspends the averaging for the forward and backward passes in its scope:
+  /// `const auto guard = ddp.no_sync();`.
+  NoSync no_sync() const { return NoSync(replica_.reducer()); }
+
+  /// The same for the passes that `passes` runs.
+  void no_sync(const std::function<void()>& passes) const {
+    const NoSync guard = no_sync();
+    passes();
+  }
+
+  /// Runs a training loop that may be shorter on some ranks. Those go on with
+  /// zero gradients, and with their shards of the fused optimizers, until all
+  /// are done. Then all have the model of a rank that trained to the end.
+  void join(const std::function<void()>& loop,
+            const JoinOptions& options = {}) {
+    replica_.join(loop, options);
+  }
+
+ private:
+  static Module checked(Module module) {
+    if (!module) {
+      detail::refuse("DistributedDataParallel: the module is empty");
+    }
+    return module;
+  }
+
+  Module module_;
+  detail::Replica replica_;
+};
+
+}  // namespace costep

@@ -1,0 +1,60 @@
+#include "costep/averaging/constants.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/util/hash.h>
+
+#include <limits>
+#include <string_view>
+
+namespace costep::detail {
+namespace {
+
+/// Most tensors that differ do so at once, and so are never read whole.
+constexpr std::int64_t kGlimpse = 256;
+
+/// A hash of the first `count` elements.
+std::size_t hash_of_values(const at::Tensor& tensor, std::int64_t count) {
+  if (tensor.layout() != at::kStrided) {
+    const at::Tensor sparse = tensor.to_sparse().coalesce();
+    return c10::hash_combine(hash_of_values(sparse.indices(), count),
+                             hash_of_values(sparse.values(), count));
+  }
+  const at::Tensor values =
+      tensor.flatten().slice(0, 0, count).cpu().contiguous();
+  return std::hash<std::string_view>{}(
+      {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+}
+
+/// Keeps the tensors whose first `count` elements are alike on all ranks.
+void keep_alike(const Group& group, NamedTensors& tensors, std::int64_t count) {
+  if (tensors.empty()) {
+    return;
+  }
+  // The largest complement is that of the smallest hash.
+  std::vector<std::int64_t> bounds;
+  for (const auto& [name, tensor] : tensors) {
+    const auto hash =
+        static_cast<std::int64_t>(hash_of_values(tensor.detach(), count));
+    bounds.insert(bounds.end(), {hash, ~hash});
+  }
+  group.all_reduce(
+      at::from_blob(bounds.data(), {std::ssize(bounds)}, at::kLong),
+      ReduceOp::kMax);
+  auto item = tensors.begin();
+  for (std::size_t i = 0; i < bounds.size(); i += 2) {
+    item = bounds[i] == ~bounds[i + 1] ? std::next(item) : tensors.erase(item);
+  }
+}
+
+}  // namespace
+
+void drop_constants(const Group& group, NamedTensors& tensors) {
+  NamedTensors constants = tensors;
+  keep_alike(group, constants, kGlimpse);
+  keep_alike(group, constants, std::numeric_limits<std::int64_t>::max());
+  for (const auto& [name, tensor] : constants) {
+    tensors.erase(name);
+  }
+}
+
+}  // namespace costep::detail

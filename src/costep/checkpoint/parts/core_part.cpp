@@ -1,0 +1,234 @@
+// Optimizers that run costep's rules, in any placement within this process.
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <algorithm>
+
+#include "costep/checkpoint/format/plain.h"
+#include "costep/checkpoint/parts/optimizer_part.h"
+#include "costep/optim/optimizer.h"
+
+namespace costep::checkpoint::detail {
+namespace {
+
+using costep::detail::ParamState;
+using costep::detail::StateShard;
+
+/// Python allows a tensor of one element for any number.
+double number_in(const Value& value) {
+  const auto* tensor = std::get_if<at::Tensor>(&value.data);
+  return tensor && tensor->numel() == 1 ? tensor->item<double>()
+                                        : value.as<double>();
+}
+
+OptionValue option_like(const OptionValue& kind, const Value& saved) {
+  if (std::holds_alternative<bool>(kind)) {
+    return std::holds_alternative<bool>(saved.data) ? saved.as<bool>()
+                                                    : number_in(saved) != 0;
+  }
+  if (std::holds_alternative<double>(kind)) {
+    return number_in(saved);
+  }
+  const auto pair = saved.as<Value::List>();
+  if (pair.size() != 2) {
+    fail("expected a pair of numbers, but found ", pair.size());
+  }
+  return std::array{number_in(pair[0]), number_in(pair[1])};
+}
+
+std::optional<StateShard> own_shard(const OptimizerCore& core,
+                                    std::size_t index) {
+  return core.placement ? core.placement->shard_of(index) : std::nullopt;
+}
+
+void settle(OptimizerCore& core) {
+  core.kernels.settle();
+  if (core.placement) {
+    core.placement->settle(core);
+  }
+}
+
+bool is_counter(std::string_view name, const ParamGroup& group) {
+  const char* scalar = group.rule.erased().scalar_name;
+  return name == "step" || (scalar != nullptr && name == scalar);
+}
+
+/// ParamState::restored(), without its copy where `read`, which nothing else
+/// holds, is already what that would make.
+ParamState state_from(const ParamGroup& group, const at::Tensor& param,
+                      const NamedTensors& read, std::size_t index) {
+  const auto is_ready = [&](const NamedTensors::value_type& item) {
+    const at::Tensor& tensor = item.second;
+    if (is_counter(item.first, group)) {
+      return tensor.numel() == 1 && tensor.scalar_type() == at::kFloat &&
+             tensor.item<float>() >= 0;
+    }
+    return !tensor.is_inference() && tensor.device() == param.device() &&
+           tensor.dtype() == param.dtype() && tensor.sizes() == param.sizes() &&
+           tensor.strides() == param.strides();
+  };
+  ParamState state = ParamState::from_named(group.rule.erased(), read, index);
+  return state.fits(group, param) && std::ranges::all_of(read, is_ready)
+             ? state
+             : ParamState::restored(group, param, read, index);
+}
+
+ParamState read_shard(const Json& node, const ParamGroup& group,
+                      const at::Tensor& param, const StateShard& shard,
+                      std::size_t index, Reader& reader) {
+  Value::Dict state;
+  for (const auto& [name, member] : node.object()) {
+    state.emplace_back(
+        name, is_counter(name, group) || member.is_null()
+                  ? reader.decode(member)
+                  : reader.read_run(member, param.sizes(), shard.strides,
+                                    shard.begin, shard.end));
+  }
+  return state_from(group,
+                    at::empty({shard.end - shard.begin}, param.options()),
+                    named_tensors(state), index);
+}
+
+std::function<void()> adoption(const std::shared_ptr<OptimizerCore>& core,
+                               std::vector<ParamGroup> groups,
+                               std::vector<ParamState> states) {
+  return [core, groups = std::move(groups), states = std::move(states)] {
+    const std::scoped_lock lock(core->mutex);
+    core->groups = groups;
+    if (core->placement) {
+      core->placement->adopt_shards(*core, states);
+    } else {
+      core->states = states;
+    }
+    for (ParamState& state : core->states) {
+      state.renewed = true;
+    }
+  };
+}
+
+class CorePart final : public OptimizerPart {
+ public:
+  explicit CorePart(std::shared_ptr<OptimizerCore> core)
+      : core_(std::move(core)) {}
+
+ private:
+  Outline outline() override {
+    const std::scoped_lock lock(core_->mutex);
+    settle(*core_);
+    Outline present;
+    for (const ParamGroup& group : core_->groups) {
+      present.groups.push_back(outline_of(group));
+    }
+    return present;
+  }
+
+  Json::Array save_states(const std::string& path, Writer& writer) override {
+    return save_core(*core_, path, writer);
+  }
+
+  Change prepare(const SavedOptimizer& saved, Reader& reader) override {
+    return prepare_core(core_, saved, reader);
+  }
+
+  std::shared_ptr<OptimizerCore> core_;
+};
+
+}  // namespace
+
+Outline::Group outline_of(const ParamGroup& group) {
+  Outline::Group outline{std::string(group.rule.name()), {}, group.params};
+  for (const auto& [name, option] : group.options()) {
+    Value& value = outline.options.emplace_back(name, Value()).second;
+    if (const auto* pair = std::get_if<std::array<double, 2>>(&option)) {
+      value = Value::List{(*pair)[0], (*pair)[1]};
+      value.tag = kTupleTag;
+    } else if (const bool* flag = std::get_if<bool>(&option)) {
+      value = *flag;
+    } else {
+      value = std::get<double>(option);
+    }
+  }
+  return outline;
+}
+
+std::vector<ParamGroup> with_options(std::vector<ParamGroup> groups,
+                                     const std::vector<Value>& options) {
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    OptionMap known = groups[g].rule.options();
+    known.insert({{"max_grad_norm", 1.0}, {"master_weights", false}});
+    OptionMap changes;
+    for (const auto& [name, kind] : known) {
+      if (const Value* saved = options.at(g).find(name);
+          saved != nullptr && !saved->is_none()) {
+        changes.emplace(name, option_like(kind, *saved));
+      }
+    }
+    groups[g].set_options(changes);
+  }
+  return groups;
+}
+
+NamedTensors named_tensors(const Value& state) {
+  NamedTensors tensors;
+  for (const auto& [name, item] : state.as<Value::Dict>()) {
+    if (std::holds_alternative<at::Tensor>(item.data)) {
+      tensors.emplace(name, item.as<at::Tensor>());
+    } else if (!item.is_none()) {
+      tensors.emplace(name, at::scalar_tensor(item.as<double>(), at::kDouble));
+    }
+  }
+  return tensors;
+}
+
+Json::Array save_core(OptimizerCore& core, const std::string& path,
+                      Writer& writer) {
+  const std::scoped_lock lock(core.mutex);
+  settle(core);
+  Json::Array states;
+  core.for_each_param([&](const ParamGroup& group, std::size_t index,
+                          const at::Tensor& param) {
+    const std::optional<StateShard> shard = own_shard(core, index);
+    const ParamState& state = shard ? shard->state : core.states[index];
+    Json::Object members;
+    for (const auto& [name, tensor] : state.named(group.rule.erased())) {
+      const std::string own = c10::str(path, ".", index, ".", name);
+      members.emplace_back(
+          name, shard && !is_counter(name, group)
+                    ? writer.encode_shard(tensor, shard->begin, param.sizes(),
+                                          shard->strides, own)
+                    : writer.encode(tensor, own));
+    }
+    states.emplace_back(std::move(members));
+  });
+  return states;
+}
+
+Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
+                    const SavedOptimizer& saved, Reader& reader) {
+  const std::scoped_lock lock(core->mutex);
+  settle(*core);
+  std::vector<ParamGroup> groups = with_options(core->groups, saved.options);
+  std::vector<ParamState> before;
+  std::vector<ParamState> after;
+  for (const ParamGroup& group : groups) {
+    for (const at::Tensor& param : group.params) {
+      const std::size_t index = after.size();
+      const Json& node = saved.states.at(index);
+      const std::optional<StateShard> shard = own_shard(*core, index);
+      before.push_back(shard ? shard->state : core->states[index]);
+      after.push_back(
+          shard ? read_shard(node, group, param, *shard, index, reader)
+                : state_from(group, param, named_tensors(reader.decode(node)),
+                             index));
+    }
+  }
+  return {adoption(core, std::move(groups), std::move(after)),
+          adoption(core, core->groups, std::move(before))};
+}
+
+PartPtr optimizer_part(const Optimizer& optimizer) {
+  return std::make_shared<CorePart>(optimizer.core());
+}
+
+}  // namespace costep::checkpoint::detail

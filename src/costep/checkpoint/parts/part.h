@@ -1,0 +1,82 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "costep/checkpoint/entry.h"
+#include "costep/checkpoint/io/reader.h"
+#include "costep/checkpoint/io/writer.h"
+#include "costep/detail/checkpoint/remote.h"
+
+namespace costep::checkpoint::detail {
+
+/// What the entries of a state need to know of each other.
+struct Survey {
+  Policies policies;
+
+  /// The paths of each tensor of the models, by its TensorImpl.
+  std::unordered_map<const void*, std::vector<std::string>> paths;
+
+  /// The optimizers' parameters, each with its optimizer's policy.
+  std::vector<std::pair<const void*, std::optional<OnResize>>> trained;
+
+  /// The paths of the optimizers that have no policy.
+  std::set<std::string, std::less<>> undeclared;
+};
+
+/// The save of one process.
+struct Saving {
+  Writer& writer;
+  const Survey& survey;
+};
+
+/// The load of one process, which changes nothing until all of it is staged.
+class Loading {
+ public:
+  Loading(Reader& files, const Survey& entries)
+      : reader(files), survey(entries) {}
+
+  /// Models go first, since other state may be derived from their weights.
+  void stage(Change change, bool is_model = false);
+
+  void apply();
+
+  /// Takes back whatever apply() has begun.
+  void undo();
+
+  Reader& reader;
+  const Survey& survey;
+
+  /// Of the entry that is being staged or applied, for messages.
+  std::string path;
+
+ private:
+  struct Staged {
+    std::string path;
+    Change change;
+  };
+
+  std::vector<Staged> staged_;
+  std::size_t models_ = 0;
+  std::size_t begun_ = 0;
+};
+
+/// Saves and loads one kind of object.
+class Part {
+ public:
+  virtual ~Part() = default;
+
+  /// Comes before each of the others. `policy` is the innermost declared.
+  virtual void survey(const std::string& /*path*/,
+                      std::optional<OnResize> /*policy*/, Survey& /*found*/) {}
+
+  virtual Json save(const std::string& path, Saving& saving) = 0;
+
+  /// Reads and checks a resolved node, and stages the changes.
+  virtual void load(const Json& node, Loading& loading) = 0;
+
+  /// Takes the place of load() for a wrapper's own entry, if the checkpoint was
+  /// saved without that wrapper.
+  virtual void start_afresh(Loading& /*loading*/) {}
+};
+
+}  // namespace costep::checkpoint::detail

@@ -1,0 +1,202 @@
+// The parts whose state is one Value.
+
+#include <ATen/core/Generator.h>
+
+#include "costep/checkpoint/parts/part.h"
+#include "costep/optim/lr_scheduler.h"
+
+namespace costep::checkpoint::detail {
+namespace {
+
+Change replacement(const Setter& set, Value saved, const Value& present) {
+  return {[set, saved = std::move(saved)] { set(saved); },
+          [set, before = deep_copy(present)] { set(before); }};
+}
+
+class ValuePart final : public Part {
+ public:
+  ValuePart(std::function<Value()> get, Setter set, bool is_stateful)
+      : get_(std::move(get)), set_(std::move(set)), is_stateful_(is_stateful) {}
+
+  Json save(const std::string& path, Saving& saving) override {
+    return saving.writer.encode(get_(), path);
+  }
+
+  void load(const Json& node, Loading& loading) override {
+    if (!set_) {
+      refuse("it is a constant or a temporary; load into a variable");
+    }
+    if (tag_of(node) == kOptimizerTag) {
+      fail("it is an optimizer in the checkpoint, but not here");
+    }
+    const Value present = get_();
+    loading.stage(
+        replacement(set_, loading.reader.decode(node, &present), present));
+  }
+
+  void start_afresh(Loading& loading) override {
+    if (is_stateful_) {
+      load(Json::Object{}, loading);
+    }
+  }
+
+ private:
+  std::function<Value()> get_;
+  Setter set_;
+  bool is_stateful_;
+};
+
+class ModelPart final : public Part {
+ public:
+  ModelPart(std::function<ModelState()> get, Setter set)
+      : get_(std::move(get)), set_(std::move(set)) {}
+
+  void survey(const std::string& path, std::optional<OnResize> policy,
+              Survey& found) override {
+    const ModelState state = get_();
+    for (const auto& [name, item] : state.items) {
+      const std::string own = join(path, escape_key(name));
+      if (const auto* tensor = std::get_if<at::Tensor>(&item.data)) {
+        found.paths[tensor->unsafeGetTensorImpl()].push_back(own);
+      }
+      // Data parallelism hands out rank 0's buffers too.
+      if (!policy && state.buffers.contains(name)) {
+        found.policies.emplace(own, OnResize::kFirst);
+      }
+    }
+  }
+
+  Json save(const std::string& path, Saving& saving) override {
+    return saving.writer.encode(get_().items, path);
+  }
+
+  void load(const Json& node, Loading& loading) override {
+    if (!tag_of(node).empty() || !node.get_if<Json::Object>()) {
+      fail("it is a model here, but not in the checkpoint");
+    }
+    const ModelState state = get_();
+    Value::Dict saved;
+    Ties ties;
+    for (const auto& [name, item] : state.items) {
+      const Json* member = node.find(escape_key(name), saved.size());
+      if (member == nullptr) {
+        fail("the model has '", name, "', but the checkpoint does not");
+      }
+      saved.emplace_back(name, read(*member, name, item, ties, loading.reader));
+      if (const auto* tensor = std::get_if<at::Tensor>(&item.data)) {
+        const auto source = saved.back().second.as<at::Tensor>();
+        // Some Python modules resize their buffers as they load.
+        const bool may_resize =
+            set_ && state.buffers.contains(name) && source.defined();
+        check_fit(
+            may_resize ? tensor->new_empty({}).expand(source.sizes()) : *tensor,
+            source, name, /*converts=*/true);
+      }
+    }
+    const Value present = state.items;
+    if (node.object().size() > saved.size()) {
+      for (const auto& member : node.object()) {
+        if (present.find(unescape_key(member.first)) == nullptr) {
+          fail("the checkpoint has '", member.first,
+               "', but the model does not");
+        }
+      }
+    }
+    loading.stage(replacement(set_ ? set_ : filling(state.items),
+                              std::move(saved), present),
+                  /*is_model=*/true);
+  }
+
+ private:
+  /// The first name under which a tensor of the model was read.
+  struct Tie {
+    std::string_view name;
+    const Json* node;
+    Value saved;
+  };
+  using Ties = std::unordered_map<const void*, Tie>;
+
+  static Value read(const Json& node, const std::string& name,
+                    const Value& present, Ties& ties, Reader& reader) {
+    const auto* tensor = std::get_if<at::Tensor>(&present.data);
+    if (tensor == nullptr) {
+      return reader.decode(node, &present);
+    }
+    const auto [found, is_first] =
+        ties.try_emplace(tensor->unsafeGetTensorImpl(), Tie{name, &node});
+    Tie& tie = found->second;
+    if (is_first) {
+      tie.saved = reader.decode(node, &present);
+    } else if (node != *tie.node && !reader.decode(node, &present)
+                                         .as<at::Tensor>()
+                                         .equal(tie.saved.as<at::Tensor>())) {
+      fail("'", tie.name, "' and '", name,
+           "' are one tensor here, but differ in the checkpoint");
+    }
+    return tie.saved;
+  }
+
+  static Setter filling(const Value::Dict& targets) {
+    return [targets](const Value& saved) {
+      auto source = std::get<Value::Dict>(saved.data).begin();
+      for (const auto& [name, target] : targets) {
+        copy_into(target.as<at::Tensor>(), (source++)->second.as<at::Tensor>(),
+                  name, /*converts=*/true);
+      }
+    };
+  }
+
+  std::function<ModelState()> get_;
+  Setter set_;
+};
+
+}  // namespace
+
+PartPtr value_part(std::function<Value()> get, Setter set, bool is_stateful) {
+  return std::make_shared<ValuePart>(std::move(get), std::move(set),
+                                     is_stateful);
+}
+
+PartPtr model_part(std::function<ModelState()> get, Setter set) {
+  return std::make_shared<ModelPart>(std::move(get), std::move(set));
+}
+
+PartPtr tensor_part(const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    return value_part([] { return Value(); }, {});
+  }
+  return value_part([tensor] { return tensor; },
+                    [tensor](const Value& saved) {
+                      copy_into(tensor, saved.as<at::Tensor>(), "the tensor",
+                                /*converts=*/false);
+                    });
+}
+
+PartPtr generator_part(const at::Generator& generator) {
+  return value_part(
+      [handle = generator]() mutable {
+        const std::scoped_lock lock(handle.mutex());
+        return handle.get_state();
+      },
+      [handle = generator](const Value& saved) mutable {
+        const std::scoped_lock lock(handle.mutex());
+        handle.set_state(saved.as<at::Tensor>());
+      });
+}
+
+// The keys are those of torch.optim's schedulers.
+PartPtr scheduler_part(LrScheduler& scheduler) {
+  return value_part(
+      [&scheduler] {
+        return Value::Dict{{"last_epoch", scheduler.steps()},
+                           {"base_lrs", scheduler.initial_lrs()}};
+      },
+      [&scheduler](const Value& saved) {
+        const Value* rates = saved.find("base_lrs");
+        scheduler.resume(
+            saved.at("last_epoch").as<std::int64_t>(),
+            rates ? rates->as<std::vector<double>>() : scheduler.initial_lrs());
+      });
+}
+
+}  // namespace costep::checkpoint::detail

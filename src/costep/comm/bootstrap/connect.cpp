@@ -1,0 +1,164 @@
+// How ranks find each other, and which back end they then use.
+
+#include <cstdlib>
+#include <map>
+
+#include "costep/comm/bootstrap/host.h"
+#include "costep/comm/bootstrap/rendezvous.h"
+#include "costep/comm/group.h"
+#include "costep/comm/group_state.h"
+#include "costep/comm/local/join.h"
+#include "costep/comm/network/backends.h"
+#include "costep/comm/threads/thread_rank.h"
+
+namespace costep {
+namespace detail {
+namespace {
+
+/// The value of a variable, which must be one of two if it is set.
+bool is_set_to(const char* name, std::string_view on, std::string_view off) {
+  const char* value = std::getenv(name);
+  if (value != nullptr && *value != 0 && value != on && value != off) {
+    refuse(name, " must be '", on, "' or '", off, "', but is '", value, "'");
+  }
+  return value != nullptr && value == on;
+}
+
+/// Where the ranks run.
+struct Map {
+  Hosts hosts;                         // ordered by their first rank
+  std::vector<std::string> processes;  // of each rank
+  bool one_machine = true;             // whatever the labels say
+};
+
+Map survey(const Store& store, int rank, int size, const GroupOptions& options,
+           Deadline& deadline) {
+  const std::string settings = c10::str(
+      "size ", size, ", gloo_only ", options.gloo_only, ", check_calls ",
+      options.check_calls, ", chunk_bytes ", options.chunk_bytes,
+      ", gpu_backend ", options.gpu_backend != nullptr);
+  const std::string machine = host_identity();
+  const std::string card = c10::str(settings, "\n", process_identity(), "\n",
+                                    machine, "\n", options.host);
+  const std::vector<std::string> cards =
+      store.exchange("card", rank, size, card, deadline);
+  Map map;
+  std::map<std::string, std::size_t> numbers;
+  for (int peer = 0; peer < size; ++peer) {
+    const std::string& text = cards[peer];
+    const std::size_t first = text.find('\n');
+    const std::size_t second = text.find('\n', first + 1);
+    if (text.substr(0, first) != settings) {
+      throw CommError(c10::str("the ranks disagree: rank ", rank, " has ",
+                               settings, ", but rank ", peer, " has ",
+                               text.substr(0, first)));
+    }
+    map.processes.push_back(text.substr(first + 1, second - first - 1));
+    const std::string host = text.substr(second + 1);
+    map.one_machine = map.one_machine && host.starts_with(machine + "\n");
+    const std::size_t number =
+        numbers.try_emplace(host, numbers.size()).first->second;
+    map.hosts.resize(numbers.size());
+    map.hosts[number].push_back(peer);
+  }
+  return map;
+}
+
+std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
+                                      const GroupOptions& options,
+                                      Deadline& deadline) {
+  const Map map = survey(store, rank, size, options, deadline);
+  if (!options.gloo_only && map.hosts.size() == 1) {
+    return join_local(store, rank, map.hosts[0], map.processes,
+                      options.chunk_bytes, deadline);
+  }
+  const char* master = std::getenv("MASTER_ADDR");
+  const std::string address =
+      map.one_machine
+          ? "127.0.0.1"
+          : address_towards(master != nullptr ? master : store.host());
+  std::unique_ptr<Backend> backend;
+  if (options.gloo_only || std::ssize(map.hosts) == size) {
+    backend =
+        connect_gloo(store.under("all"), rank, size, address, options.timeout);
+  } else {
+    const auto own = std::ranges::find_if(map.hosts, [&](const auto& ranks) {
+      return std::ranges::count(ranks, rank) > 0;
+    });
+    TieredParts parts{.local = join_local(store, rank, *own, map.processes,
+                                          options.chunk_bytes, deadline)};
+    parts.all =
+        connect_gloo(store.under("all"), rank, size, address, options.timeout);
+    if (own->front() == rank) {
+      parts.leaders = connect_gloo(
+          store.under("leaders"), static_cast<int>(own - map.hosts.begin()),
+          static_cast<int>(map.hosts.size()), address, options.timeout);
+    }
+    backend = make_tiered(std::move(parts), map.hosts, rank);
+  }
+  return options.check_calls ? make_checked(std::move(backend), rank, size)
+                             : std::move(backend);
+}
+
+}  // namespace
+
+GroupOptions resolve(GroupOptions options) {
+  if (options.timeout.count() < 0 || options.chunk_bytes < 64 ||
+      options.chunk_bytes > (1 << 30)) {
+    refuse(
+        "a group needs a timeout of 0 or more and chunk_bytes from 64 to 2^30, "
+        "but got ",
+        options.timeout.count(), " ms and ", options.chunk_bytes);
+  }
+  options.gloo_only |= is_set_to("COSTEP_BACKEND", "gloo", "auto");
+  options.check_calls |= is_set_to("COSTEP_DEBUG", "1", "0");
+  if (const char* host = std::getenv("COSTEP_HOST");
+      host != nullptr && options.host.empty()) {
+    options.host = host;
+  }
+  return options;
+}
+
+std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
+                                                int size, GroupOptions options,
+                                                const Interrupt& watch) {
+  if (rank < 0 || rank >= size) {
+    refuse("a group of size ", size, " has no rank ", rank);
+  }
+  options = resolve(std::move(options));
+  Deadline deadline(options.timeout, watch);
+  const Store own = store.fresh("costep", rank, deadline);
+  auto backend = make_backend(own, rank, size, options, deadline);
+  // Rank 0 may serve the store, and must not leave while others still read it.
+  Call joining{
+      {.op = Op::kSplit}, 0, size, options.timeout, &options.interrupt};
+  backend->barrier(joining);
+  auto group = std::make_shared<GroupState>(rank, size, std::move(backend), own,
+                                            std::move(options));
+  if (group->options.gpu_backend) {
+    connect_gpus(*group);
+  }
+  return group;
+}
+
+}  // namespace detail
+
+Group Group::connect(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                     int size, const GroupOptions& options) {
+  return Group(detail::GroupState::connect(detail::Store(store), rank, size,
+                                           options, options.interrupt));
+}
+
+Group Group::from_env(const GroupOptions& options) {
+  if (detail::ThreadRank::is_here()) {
+    detail::refuse(
+        "from_env: this thread is a rank of spawn(); use the group that it was "
+        "given");
+  }
+  detail::Deadline deadline(options.timeout, options.interrupt);
+  const auto [store, rank, size] = detail::rendezvous_from_env(deadline);
+  return Group(detail::GroupState::connect(store, rank, size, options,
+                                           options.interrupt));
+}
+
+}  // namespace costep

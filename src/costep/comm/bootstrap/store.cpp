@@ -1,0 +1,211 @@
+#include "costep/comm/bootstrap/store.h"
+
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include <future>
+#include <thread>
+
+#include "costep/comm/bootstrap/host.h"
+#include "costep/error.h"
+
+namespace costep::detail {
+namespace {
+
+template <class Action>
+auto guarded(const Action& action) {
+  try {
+    return action();
+  } catch (const c10::Error& error) {
+    throw CommError(c10::str("the rendezvous store failed: ",
+                             error.what_without_backtrace()));
+  }
+}
+
+/// Runs `action` on a thread that can be left behind. c10d waits without limit
+/// for a frozen process that serves a store, or that holds its file's lock.
+template <class Action>
+auto bounded(Action action, Deadline& deadline) {
+  std::packaged_task<decltype(action())()> task(
+      [action = std::move(action)] { return guarded(action); });
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  try {
+    // A healthy store gets time to answer even when the deadline has passed.
+    result.wait_for(std::chrono::seconds(1));
+    while (result.wait_for(Deadline::kSlice) != std::future_status::ready) {
+      if (deadline.expired()) {
+        throw CommError(c10::str(
+            "the rendezvous store has not answered after ", deadline.seconds(),
+            " s; the process that serves or locks it may be frozen"));
+      }
+    }
+  } catch (...) {
+    thread.detach();
+    throw;
+  }
+  thread.join();
+  return result.get();
+}
+
+c10::intrusive_ptr<c10d::Store> innermost(
+    const c10::intrusive_ptr<c10d::Store>& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
+}
+
+/// Polls `ready`, since a wait inside c10d could not be interrupted.
+template <class Ready>
+bool poll(const Ready& ready, Deadline& deadline) {
+  while (!ready()) {
+    try {
+      if (deadline.expired()) {
+        return false;
+      }
+    } catch (const CommError&) {
+      // A peer may have done its part and left since the last look.
+      if (!ready()) {
+        throw;
+      }
+    }
+    std::this_thread::sleep_for(std::clamp<Clock::duration>(
+        deadline.elapsed() / 8, std::chrono::microseconds(100),
+        Deadline::kSlice));
+  }
+  return true;
+}
+
+}  // namespace
+
+std::string name_ranks(std::span<const int> ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    if (i > 0) {
+      text += i + 1 == ranks.size() ? " and " : ", ";
+    }
+    text += std::to_string(ranks[i]);
+  }
+  return text;
+}
+
+Store::Store(const c10::intrusive_ptr<c10d::Store>& store)
+    : store_(store.get(), [store](c10d::Store*) {}) {
+  if (!store) {
+    refuse("the rendezvous store is null");
+  }
+}
+
+template <class Action>
+auto Store::call(Action action, Deadline& deadline) const {
+  const auto bound = [store = store_, action = std::move(action)] {
+    return action(*store);
+  };
+  const auto inner = innermost(unwrap());
+  // Any other store is in memory, or the user's and perhaps tied to its thread.
+  return dynamic_cast<c10d::TCPStore*>(inner.get()) != nullptr ||
+                 dynamic_cast<c10d::FileStore*>(inner.get()) != nullptr
+             ? bounded(bound, deadline)
+             : guarded(bound);
+}
+
+Store Store::in_memory() {
+  return Store(c10::make_intrusive<c10d::HashStore>());
+}
+
+Store Store::file(const std::string& path, Deadline& deadline) {
+  return bounded(
+      [path] { return Store(c10::make_intrusive<c10d::FileStore>(path, -1)); },
+      deadline);
+}
+
+Store Store::tcp(const std::string& host, int port, bool serve,
+                 Deadline& deadline) {
+  if (!serve &&
+      !poll([&] { return accepts_connections(host, port); }, deadline)) {
+    throw CommError(c10::str(
+        "nothing answered at ", host, ":", port, " within ", deadline.seconds(),
+        " s; check MASTER_ADDR and MASTER_PORT, and that rank 0 has started"));
+  }
+  c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(port),
+                                .isServer = serve,
+                                .waitWorkers = false,
+                                .multiTenant = true};
+  if (deadline.seconds() > 0) {
+    options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+        std::chrono::duration<double>(deadline.seconds()));
+  }
+  const auto store = bounded(
+      [=] { return c10::make_intrusive<c10d::TCPStore>(host, options); },
+      deadline);
+  if (serve) {
+    // The server runs until the process ends, and later stores share it.
+    // Otherwise a rank that meets again could reach it just before it closed.
+    c10::raw::intrusive_ptr::incref(store.get());
+  }
+  return Store(store);
+}
+
+Store Store::under(const std::string& prefix) const {
+  return Store(c10::make_intrusive<c10d::PrefixStore>(prefix, unwrap()));
+}
+
+Store Store::fresh(const std::string& name, int rank,
+                   Deadline& deadline) const {
+  const std::string key = c10::str(name, "/uses/", rank);
+  const auto count =
+      call([key](auto& store) { return store.add(key, 1); }, deadline);
+  return under(c10::str(name, "/", count));
+}
+
+void Store::set(const std::string& key, const std::string& value,
+                Deadline& deadline) const {
+  call([key, value](auto& store) { store.set(key, value); }, deadline);
+}
+
+std::optional<std::string> Store::get(const std::string& key,
+                                      Deadline& deadline) const {
+  const auto look = [key](auto& store) -> std::optional<std::string> {
+    if (!store.check({key})) {
+      return std::nullopt;
+    }
+    return store.get_to_str(key);
+  };
+  std::optional<std::string> value;
+  poll([&] { return (value = call(look, deadline)).has_value(); }, deadline);
+  return value;
+}
+
+std::vector<std::string> Store::exchange(const std::string& topic, int rank,
+                                         int size, const std::string& value,
+                                         Deadline& deadline) const {
+  set(c10::str(topic, "/", rank), value, deadline);
+  std::vector<std::string> values;
+  std::vector<int> missing;
+  for (int peer = 0; peer < size; ++peer) {
+    if (auto found = get(c10::str(topic, "/", peer), deadline)) {
+      values.push_back(std::move(*found));
+    } else {
+      missing.push_back(peer);
+    }
+  }
+  if (!missing.empty()) {
+    throw CommError(c10::str("rank ", rank, " of ", size, " waited ",
+                             deadline.seconds(), " s for ", name_ranks(missing),
+                             " to join"));
+  }
+  return values;
+}
+
+std::string Store::host() const {
+  const auto store = innermost(unwrap());
+  const auto* tcp = dynamic_cast<c10d::TCPStore*>(store.get());
+  return tcp != nullptr ? tcp->getHost() : "";
+}
+
+c10::intrusive_ptr<c10d::Store> Store::unwrap() const {
+  return c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get());
+}
+
+}  // namespace costep::detail

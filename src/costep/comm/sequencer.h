@@ -1,0 +1,61 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include "costep/base/owned_thread.h"
+
+namespace costep::detail {
+
+/// Runs a group's calls one at a time, in the order they were made. A blocking
+/// call takes its turn on its own thread; a job, on a thread kept for jobs.
+class Sequencer : public std::enable_shared_from_this<Sequencer> {
+ public:
+  /// Whether the calling thread has the turn.
+  bool held_here() const {
+    return holder_.load(std::memory_order_relaxed) ==
+           std::this_thread::get_id();
+  }
+
+  /// Waits for the turn, and calls `meanwhile`, which must not throw, once a
+  /// slice.
+  void take(c10::function_ref<void()> meanwhile);
+  void give_back();
+
+  /// If the caller has the turn, lets all calls made so far go first.
+  void pass();
+
+  /// Runs `job` in its turn, and destroys it after the turn.
+  void enqueue(std::function<void()> job);
+
+  /// Ends the thread. No job may be left.
+  void stop();
+
+ private:
+  struct Job {
+    std::uint64_t ticket;
+    std::function<void()> run;
+  };
+
+  bool job_is_next() const {
+    return !jobs_.empty() && jobs_.front().ticket == serving_;
+  }
+  void run_next_job(std::unique_lock<std::mutex>& lock);
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::uint64_t issued_ = 0;
+  std::uint64_t serving_ = 0;
+  std::deque<Job> jobs_;
+  bool stopping_ = false;
+  std::atomic<std::thread::id> holder_;
+  OwnedThread thread_;
+};
+
+}  // namespace costep::detail

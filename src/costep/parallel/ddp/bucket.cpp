@@ -1,0 +1,223 @@
+#include "costep/parallel/ddp/bucket.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+
+#include "costep/base/streams.h"
+#include "costep/detail/kernels/span.h"
+#include "costep/kernels/copy.h"
+#include "costep/optim/inspect.h"
+
+namespace costep::detail {
+namespace {
+
+/// Makes sure that the member's loan is still in the bucket, and returns it.
+const at::Tensor& loan_of(Bucket::Member& member) {
+  if (member.loan.const_data_ptr() != member.view.const_data_ptr()) {
+    member.loan = lend(member.view);
+  }
+  return member.loan;
+}
+
+/// Copies a dense gradient into its `view` in a block of `block_bytes`.
+void copy_gradient(const at::Tensor& view, const at::Tensor& grad,
+                   std::int64_t block_bytes) {
+  // Below the first, ATen's call costs more than it can gain from its threads.
+  // A block above the second has left the cache by the time it is read.
+  constexpr std::size_t kSmall = 128 << 10;
+  constexpr std::int64_t kUncached = 16 << 20;
+  const std::size_t bytes = view.nbytes();
+  if (bytes == 0 || !is_plain(grad) || grad.strides() != view.strides() ||
+      (bytes > kSmall && at::get_num_threads() > 1)) {
+    view.copy_(grad);
+    return;
+  }
+  void* to = address_of(view);
+  const void* from = address_of(grad);
+  const auto distance =
+      static_cast<std::size_t>(std::abs(reinterpret_cast<std::intptr_t>(to) -
+                                        reinterpret_cast<std::intptr_t>(from)));
+  if (bytes > kSmall && block_bytes >= kUncached && distance >= bytes) {
+    kernels::copy_past_cache(to, from, bytes);
+  } else {
+    std::memmove(to, from, bytes);
+  }
+}
+
+void collect_dense(Bucket::Member& member, at::Tensor& grad,
+                   std::int64_t block_bytes) {
+  const at::Tensor& view = member.view;
+  if (!grad.defined()) {
+    view.zero_();
+    return;
+  }
+  if (grad.is_same(member.loan) && grad.is_same(loan_of(member))) {
+    return;
+  }
+  if (grad.sizes() != view.sizes() || grad.dtype() != view.dtype() ||
+      grad.device() != view.device()) {
+    refuse("the gradient of '", member.trainable.name, "' is ", grad.toString(),
+           grad.sizes(), ", but the parameter was ", view.toString(),
+           view.sizes(), " when it was wrapped; convert the model first");
+  }
+  if (grad.is_sparse()) {
+    view.zero_().add_(grad);
+  } else {
+    copy_gradient(view, grad.layout() == at::kStrided ? grad : grad.to_dense(),
+                  block_bytes);
+  }
+  if (member.loan.defined()) {
+    grad = loan_of(member);
+  }
+}
+
+at::Tensor as_sparse(const Trainable& trainable, const at::Tensor& grad) {
+  const at::Tensor& param = trainable.param;
+  if (!grad.defined()) {
+    return at::empty({0}, param.options().layout(at::kSparse))
+        .sparse_resize_and_clear_(param.sizes(), trainable.sparse_dim,
+                                  param.dim() - trainable.sparse_dim);
+  }
+  return grad.is_sparse() && grad.sparse_dim() == trainable.sparse_dim
+             ? grad.detach()
+             : grad.to_dense().to_sparse(trainable.sparse_dim);
+}
+
+}  // namespace
+
+Trainable trainable_of(std::string name, const at::Tensor& param) {
+  if ((!param.is_cpu() && !is_gpu(param.device())) ||
+      param.layout() != at::kStrided ||
+      param.key_set().has(c10::DispatchKey::Python)) {
+    refuse("only plain, dense CPU and GPU tensors can be replicated, but '",
+           name, "' is a ", param.toString(),
+           param.key_set().has(c10::DispatchKey::Python) ? " subclass" : "");
+  }
+  return {std::move(name), param,
+          param.is_non_overlapping_and_dense()
+              ? param.strides().vec()
+              : at::infer_dense_strides(param.sizes(), param.strides())};
+}
+
+std::string describe(const Trainable& trainable) {
+  return c10::str("'", trainable.name, "', ", trainable.param.scalar_type(),
+                  trainable.param.sizes(), " with strides ",
+                  at::IntArrayRef(trainable.strides),
+                  trainable.param.is_cpu() ? "" : " on a GPU",
+                  trainable.sparse_dim > 0 ? " and a sparse gradient" : "");
+}
+
+std::size_t sample_of(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) {
+    return 0;  // to look would wait for the GPU
+  }
+  constexpr std::array<char, kLineBytes> kZeros{};
+  const auto* line = static_cast<const char*>(tensor.const_data_ptr());
+  for (const char* end = line + padded_bytes(tensor); line != end;
+       line += kLineBytes) {
+    if (std::memcmp(line, kZeros.data(), kLineBytes) != 0) {
+      return std::hash<std::string_view>{}({line, kLineBytes});
+    }
+  }
+  return 0;
+}
+
+at::Tensor lend(const at::Tensor& tensor) {
+  if (!tensor.is_cpu()) {
+    return tensor.variable_data();
+  }
+  return at::from_blob(
+      tensor.data_ptr(), tensor.sizes(), tensor.strides(), [tensor](void*) {},
+      tensor.options(), tensor.device());
+}
+
+void Bucket::collect(std::size_t m) {
+  const c10::NoGradGuard no_grad;
+  Member& member = members[m];
+  at::Tensor& grad = member.trainable.param.mutable_grad();
+  member.present = grad.defined();
+  if (is_sparse) {
+    sparse = as_sparse(member.trainable, grad);
+  } else {
+    collect_dense(member, grad, block.bytes());
+  }
+  if (member.present && owner() != 0) {
+    member.version = grad._version();
+    member.sample = sample_of(member.view);
+  }
+  if (!flags.is_cpu()) {
+    return;
+  }
+  auto* flag =
+      static_cast<std::byte*>(flags.mutable_data_ptr()) + m * one.nbytes();
+  if (member.present) {
+    std::memcpy(flag, one.const_data_ptr(), one.nbytes());
+  } else {
+    std::memset(flag, 0, one.nbytes());
+  }
+}
+
+void Bucket::post_flags() const {
+  if (flags.is_cpu()) {
+    return;
+  }
+  flags.fill_(1);
+  for (std::size_t m = 0; m < members.size(); ++m) {
+    if (!members[m].present) {
+      flags[m].zero_();
+    }
+  }
+}
+
+void Bucket::deliver() {
+  const c10::NoGradGuard no_grad;
+  for (std::size_t m = 0; m < members.size(); ++m) {
+    Member& member = members[m];
+    at::Tensor& grad = member.trainable.param.mutable_grad();
+    if (!any_rank_has(m, flags, kernels::kOneCopy)) {
+      continue;
+    }
+    if (is_sparse) {
+      grad = std::exchange(sparse, {});
+    } else if (member.loan.defined()) {
+      grad = loan_of(member);
+    } else if (grad.defined() && grad.layout() == at::kStrided) {
+      grad.copy_(member.view);
+    } else {
+      grad = member.view.clone();
+    }
+  }
+}
+
+bool Bucket::is_untouched(std::size_t m) const {
+  const Member& member = members[m];
+  const at::Tensor& grad = member.trainable.param.grad();
+  return member.present
+             ? grad.is_same(member.loan) && grad._version() == member.version &&
+                   grad.const_data_ptr() == member.view.const_data_ptr() &&
+                   sample_of(member.view) == member.sample
+             : !grad.defined();
+}
+
+bool Bucket::any_rank_has(std::size_t m, const at::Tensor& reduced,
+                          std::span<const std::ptrdiff_t> copies) const {
+  if (!reduced.is_cpu()) {
+    return members[m].present || reduced[m].is_nonzero();
+  }
+  const auto* flag =
+      static_cast<const unsigned char*>(reduced.const_data_ptr()) +
+      m * reduced.itemsize();
+  return std::ranges::any_of(copies, [&](std::ptrdiff_t copy) {
+    const unsigned char* bytes = kernels::displace(flag, copy);
+    return std::any_of(bytes, bytes + reduced.itemsize(), std::identity{});
+  });
+}
+
+}  // namespace costep::detail

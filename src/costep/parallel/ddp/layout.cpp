@@ -1,0 +1,149 @@
+#include "costep/parallel/ddp/layout.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+
+namespace costep::detail {
+namespace {
+
+/// Above every sparse_dim, so that one rank's dense gradient decides.
+constexpr std::int64_t kDense = std::numeric_limits<std::int64_t>::max();
+
+std::int64_t kind_of(const at::Tensor& grad) {
+  if (!grad.defined()) {
+    return 0;
+  }
+  return grad.is_sparse() && grad.sparse_dim() > 0 ? grad.sparse_dim() : kDense;
+}
+
+/// The trainables' indices by arrival. Unseen gradients tend to come last
+/// parameter first.
+std::vector<std::size_t> order_of(std::span<const Arrival> arrivals) {
+  std::vector<std::size_t> order(arrivals.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) {
+    return std::pair(arrivals[index].turn == 0, arrivals[index].turn);
+  });
+  return order;
+}
+
+/// A bucket before it has memory.
+struct Draft {
+  Bucket bucket;
+  std::int64_t elements = 0;  ///< that the gradients take
+  std::size_t full_at = 0;    ///< the place of its last member in the order
+
+  const at::Tensor& like() const {
+    return bucket.members.front().trainable.param;
+  }
+};
+
+std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
+                                 std::span<const Arrival> arrivals,
+                                 const LayoutOptions& options) {
+  std::vector<Draft> drafts;
+  std::map<std::tuple<std::size_t, at::ScalarType, std::int64_t, bool>,
+           std::size_t>
+      open;
+  for (std::size_t place = 0; const std::size_t index : order_of(arrivals)) {
+    const Trainable& trainable = trainables[index];
+    const at::Tensor& param = trainable.param;
+    const bool sparse = trainable.sparse_dim > 0 && trainable.owner == 0;
+    const auto [entry, fresh] = open.try_emplace(
+        {trainable.owner, param.scalar_type(), param.get_device(), sparse},
+        drafts.size());
+    Draft& draft = fresh ? drafts.emplace_back() : drafts[entry->second];
+    draft.bucket.is_sparse = sparse;
+    draft.bucket.members.push_back({index, trainable, draft.elements});
+    draft.full_at = place++;
+    if (!sparse) {
+      draft.elements += options.packed
+                            ? param.numel()
+                            : padded_bytes(param) / param.element_size();
+    }
+    if (sparse || draft.elements * param.element_size() >= options.cap_bytes) {
+      open.erase(entry);
+    }
+  }
+  std::ranges::sort(drafts, {}, &Draft::full_at);
+  return drafts;
+}
+
+void place(Draft& draft, const SharedBlock& block, std::int64_t start,
+           bool lends) {
+  Bucket& bucket = draft.bucket;
+  const at::ScalarType dtype = draft.like().scalar_type();
+  bucket.block = block;
+  const std::int64_t size = draft.elements + std::ssize(bucket.members);
+  bucket.data = draft.like().is_cpu()
+                    ? block.tensor(start, {size}, dtype)
+                    : at::zeros({size}, draft.like().options());
+  bucket.flags = bucket.data.slice(0, draft.elements);
+  bucket.one = at::ones({1}, dtype);
+  if (bucket.is_sparse) {
+    return;
+  }
+  for (Bucket::Member& member : bucket.members) {
+    const Trainable& trainable = member.trainable;
+    member.view = bucket.data.as_strided(trainable.param.sizes(),
+                                         trainable.strides, member.offset);
+    if (lends || trainable.owner != 0) {
+      member.loan = lend(member.view);
+    }
+  }
+}
+
+}  // namespace
+
+void agree_on_arrivals(const Group& channel, int root,
+                       std::span<Arrival> arrivals,
+                       std::span<Trainable> trainables) {
+  std::vector<std::array<std::int64_t, 3>> table;
+  table.reserve(arrivals.size());
+  for (std::size_t i = 0; i < arrivals.size(); ++i) {
+    table.push_back({channel.rank() == root ? arrivals[i].turn : 0,
+                     arrivals[i].count, kind_of(trainables[i].param.grad())});
+  }
+  channel.all_reduce(
+      at::from_blob(table.data(), {std::ssize(table), 3}, at::kLong),
+      ReduceOp::kMax);
+  for (std::size_t i = 0; i < arrivals.size(); ++i) {
+    const auto [turn, count, kind] = table[i];
+    arrivals[i] = {turn, count};
+    if (kind != 0) {
+      trainables[i].sparse_dim = kind == kDense ? 0 : kind;
+    }
+  }
+}
+
+Buckets make_buckets(const Group& channel,
+                     std::span<const Trainable> trainables,
+                     std::span<const Arrival> arrivals,
+                     const LayoutOptions& options) {
+  std::vector<Draft> drafts = draft_buckets(trainables, arrivals, options);
+  std::vector<std::int64_t> starts{0};
+  for (const Draft& draft : drafts) {
+    const std::int64_t bytes =
+        (draft.elements + std::ssize(draft.bucket.members)) *
+        (draft.like().is_cpu() ? draft.like().element_size() : 0);
+    starts.push_back(starts.back() +
+                     (bytes + kLineBytes - 1) / kLineBytes * kLineBytes);
+  }
+  const SharedBlock block = channel.allocate(starts.back());
+  Buckets buckets;
+  for (Draft& draft : drafts) {
+    draft.bucket.index = buckets.size();
+    draft.bucket.is_last = buckets.size() + 1 == drafts.size();
+    place(draft, block, starts[buckets.size()], options.lends);
+    buckets.push_back(std::make_shared<Bucket>(std::move(draft.bucket)));
+  }
+  return buckets;
+}
+
+}  // namespace costep::detail

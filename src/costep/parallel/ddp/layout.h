@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "costep/parallel/ddp/bucket.h"
+
+namespace costep::detail {
+
+using Buckets = std::vector<std::shared_ptr<Bucket>>;
+
+/// How one gradient arrives in a backward pass.
+struct Arrival {
+  std::int64_t turn = 0;   ///< when it last did, from 1; 0 if never
+  std::int64_t count = 0;  ///< above 1 only under reentrant checkpointing
+};
+
+/// Makes the ranks agree on what each has seen: on the turns of rank `root`, on
+/// the highest counts, and on which gradients are sparse. A trainable that has
+/// no `.grad` on any rank keeps its `sparse_dim`.
+void agree_on_arrivals(const Group& channel, int root,
+                       std::span<Arrival> arrivals,
+                       std::span<Trainable> trainables);
+
+struct LayoutOptions {
+  std::int64_t cap_bytes;
+  bool lends;           ///< whether each `.grad` lies in its bucket
+  bool packed = false;  ///< no gaps between gradients, as hooks expect
+};
+
+/// Sorts the trainables into buckets, in one new block. Buckets come in the
+/// order in which they fill; gradients that never arrived go last.
+Buckets make_buckets(const Group& channel,
+                     std::span<const Trainable> trainables,
+                     std::span<const Arrival> arrivals,
+                     const LayoutOptions& options);
+
+}  // namespace costep::detail

@@ -1,0 +1,171 @@
+// The reducer during a backward pass.
+
+#include <c10/util/ScopeExit.h>
+
+#include "costep/parallel/broadcast.h"
+#include "costep/parallel/ddp/reducer.h"
+
+namespace costep::detail {
+
+void Reducer::begin_pass() {
+  check_not_stranded();
+  check_still_frozen();
+  // As in PyTorch the forward pass decides. Where that says nothing, or two of
+  // them differ, no_sync() must hold now for the gradients to stay local.
+  const std::optional<bool> last = std::exchange(last_forward_syncs_, {});
+  const bool any = std::exchange(any_forward_syncs_, false);
+  if (last.value_or(false) || (suspended_ == 0 && (any || !last))) {
+    open_pass(join_state_.form_quorum(channel_, {Event::kPass}));
+  } else {
+    open_pass(std::nullopt);
+  }
+}
+
+void Reducer::open_pass(const std::optional<Quorum>& quorum) {
+  quorum_ = quorum;
+  for_each_destination([&](Destination& each) { each.begin_pass(quorum); });
+  if (quorum) {
+    seen_.assign(model_.trainables.size(), {});
+    turn_ = 0;
+    if (!learning_) {
+      start_filling();
+    }
+  }
+}
+
+void Reducer::start_filling() {
+  lay_out();
+  collected_.assign(model_.trainables.size(), false);
+  progress_.clear();
+  for (const auto& bucket : buckets_) {
+    progress_.push_back({bucket->members.size()});
+  }
+  launched_ = 0;
+}
+
+void Reducer::gradient_ready(std::size_t index, bool /*again*/) {
+  if (!quorum_) {
+    return;
+  }
+  const Trainable& trainable = model_.trainables[index];
+  if (!trainable.param.grad().defined()) {
+    refuse("a hook took the gradient of '", trainable.name,
+           "' before it could be averaged; to update in backward, use costep's "
+           "apply_optimizer_in_backward before wrapping the model");
+  }
+  seen_[index] = {++turn_, seen_[index].count + 1};
+  if (learning_ || seen_[index].count < expected_[index].count) {
+    return;
+  }
+  const auto [bucket, member] = places_[index];
+  if (progress_[bucket].in_flight) {
+    refuse("'", trainable.name,
+           "' received a second gradient after its first had been sent, as a "
+           "weight does that reentrant checkpointing shares more often than in "
+           "the first pass; use non-reentrant checkpointing");
+  }
+  buckets_[bucket]->collect(member);
+  if (!collected_[index]) {
+    collected_[index] = true;
+    --progress_[bucket].missing;
+    launch_ready();
+  }
+}
+
+void Reducer::launch_ready() {
+  // The last bucket has nothing to overlap with, so end_pass() reduces it on
+  // this thread.
+  for (; launched_ + 1 < buckets_.size() && progress_[launched_].missing == 0;
+       ++launched_) {
+    const std::shared_ptr<Bucket>& bucket = buckets_[launched_];
+    const auto destination = destination_of(*bucket);
+    bucket->post_flags();
+    if (destination->take(*bucket)) {
+      communicating_ = progress_[launched_].in_flight = true;
+      works_.push_back(channel_.async(
+          [destination, bucket](const Group& channel) {
+            destination->reduce(*bucket, channel);
+          },
+          {bucket->data, bucket->sparse}));
+    }
+  }
+}
+
+void Reducer::end_pass() {
+  if (quorum_) {
+    blame_uneven_inputs([&] { finish_pass(); });
+  }
+}
+
+void Reducer::finish_pass() {
+  const int root = quorum_->root;
+  if (learning_) {
+    agree_on_arrivals(channel_, root, seen_, model_.trainables);
+    expected_ = seen_;
+    learning_ = false;
+    buckets_.clear();
+    start_filling();
+  }
+  for (const auto& bucket : buckets_) {
+    for (std::size_t m = 0; m < bucket->members.size(); ++m) {
+      if (!collected_[bucket->members[m].index]) {
+        bucket->collect(m);
+      }
+    }
+    progress_[bucket->index].missing = 0;
+    launch_ready();
+  }
+  // A hook that starts in take() need not wait for the earlier buckets.
+  const auto last = destination_of(*buckets_.back());
+  buckets_.back()->post_flags();
+  const bool leaves = last->take(*buckets_.back());
+  communicating_ |= leaves;
+  for (const Work& work : std::exchange(works_, {})) {
+    work.wait();
+  }
+  if (leaves) {
+    last->reduce(*buckets_.back(), channel_);
+  }
+  for (const auto& bucket : buckets_) {
+    destination_of(*bucket)->finish(*bucket);
+  }
+  communicating_ = false;
+  broadcast_buffers(root);
+  for_each_destination([](Destination& each) { each.end_pass(); });
+}
+
+void Reducer::broadcast_buffers(int root) const {
+  if (!broadcasts_buffers_) {
+    return;
+  }
+  // A retained graph may have saved running statistics, whose values it does
+  // not use. The aliases keep autograd from objecting.
+  std::vector<at::Tensor> aliases = model_.buffers();
+  for (at::Tensor& buffer : aliases) {
+    buffer = buffer.is_inference() ? buffer : buffer.variable_data();
+  }
+  broadcast_all(channel_, aliases, root);
+}
+
+void Reducer::end_pass_apart(Swap swap) {
+  const std::scoped_lock lock(apart_);
+  std::vector<at::Tensor> own;
+  for (const Trainable& trainable : model_.trainables) {
+    own.push_back(std::exchange(trainable.param.mutable_grad(),
+                                swap(trainable.param, {})));
+    if (layout_.lends && own.back().defined()) {
+      own.back() = own.back().clone();
+    }
+  }
+  const auto give_back = c10::make_scope_exit([&] {
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      const at::Tensor& param = model_.trainables[i].param;
+      const at::Tensor grad = std::exchange(param.mutable_grad(), own[i]);
+      swap(param, layout_.lends && grad.defined() ? grad.clone() : grad);
+    }
+  });
+  begin_pass();
+  end_pass();
+}
+
+}  // namespace costep::detail

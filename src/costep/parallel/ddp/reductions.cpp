@@ -1,0 +1,138 @@
+#include "costep/parallel/ddp/reductions.h"
+
+namespace costep {
+namespace detail {
+namespace {
+
+void average(const at::Tensor& tensor, const Group& channel,
+             Compression compression) {
+  const at::ScalarType dtype = wire_dtype(tensor.scalar_type(), compression);
+  if (dtype == tensor.scalar_type() || tensor.is_sparse()) {
+    channel.all_reduce(tensor, ReduceOp::kAvg);
+    return;
+  }
+  const at::Tensor wire = tensor.to(dtype);
+  channel.all_reduce(wire, ReduceOp::kAvg);
+  tensor.copy_(wire);
+}
+
+class Averager final : public Destination {
+ public:
+  explicit Averager(Compression compression) : compression_(compression) {}
+
+  void begin_pass(const std::optional<Quorum>& quorum) override {
+    weight_ = quorum ? quorum->weight : 1;
+  }
+
+  void reduce(const Bucket& bucket, const Group& channel) override {
+    average(bucket.data, channel, compression_);
+    if (bucket.is_sparse) {
+      average(bucket.sparse, channel, compression_);
+    }
+    if (weight_ != 1) {
+      bucket.gradients().mul_(weight_);
+    }
+  }
+
+  void finish(Bucket& bucket) override { bucket.deliver(); }
+
+ private:
+  Compression compression_;
+  double weight_ = 1;
+};
+
+class Hooked final : public Destination {
+ public:
+  Hooked(CommHook hook, AsyncCommHook async, bool finds_unused)
+      : hook_(std::move(hook)),
+        async_(std::move(async)),
+        finds_unused_(finds_unused) {}
+
+  void adopt(const Buckets& buckets) override {
+    slots_.assign(buckets.size(), {});
+    for (const auto& bucket : buckets) {
+      GradBucket& shown = slots_[bucket->index].shown;
+      shown = {bucket->index, bucket->is_last};
+      for (const Bucket::Member& member : bucket->members) {
+        shown.parameters.push_back(member.trainable.param);
+        shown.gradients.push_back(member.view);
+      }
+    }
+  }
+
+  bool take(Bucket& bucket) override {
+    Slot& slot = slots_[bucket.index];
+    slot.shown.buffer = bucket.gradients();
+    if (bucket.is_sparse) {
+      slot.shown.gradients = {bucket.sparse};
+    }
+    if (async_) {
+      slot.wait = async_(slot.shown);
+    }
+    return true;
+  }
+
+  void reduce(const Bucket& bucket, const Group& channel) override {
+    if (finds_unused_) {
+      channel.all_reduce(bucket.flags);
+    } else {
+      bucket.flags.fill_(1);
+    }
+    if (hook_) {
+      hook_(slots_[bucket.index].shown, channel);
+    }
+  }
+
+  void finish(Bucket& bucket) override {
+    if (const auto wait = std::exchange(slots_[bucket.index].wait, nullptr)) {
+      wait();
+    }
+    bucket.deliver();
+  }
+
+ private:
+  struct Slot {
+    GradBucket shown;
+    std::function<void()> wait;
+  };
+
+  CommHook hook_;
+  AsyncCommHook async_;
+  bool finds_unused_;
+  std::vector<Slot> slots_;  // a hook excludes fusing, so all buckets have one
+};
+
+}  // namespace
+
+Compression compression_of(const CommHook& hook) {
+  const auto* function = hook.target<decltype(&bf16_compress_hook)>();
+  if (function != nullptr && *function == &bf16_compress_hook) {
+    return at::kBFloat16;
+  }
+  if (function != nullptr && *function == &fp16_compress_hook) {
+    return at::kHalf;
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<Destination> make_averager(Compression compression) {
+  return std::make_shared<Averager>(compression);
+}
+
+std::shared_ptr<Destination> make_hooked(CommHook hook, AsyncCommHook async,
+                                         bool finds_unused) {
+  return std::make_shared<Hooked>(std::move(hook), std::move(async),
+                                  finds_unused);
+}
+
+}  // namespace detail
+
+void bf16_compress_hook(const GradBucket& bucket, const Group& channel) {
+  detail::average(bucket.buffer, channel, at::kBFloat16);
+}
+
+void fp16_compress_hook(const GradBucket& bucket, const Group& channel) {
+  detail::average(bucket.buffer, channel, at::kHalf);
+}
+
+}  // namespace costep

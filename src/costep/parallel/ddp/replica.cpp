@@ -1,0 +1,248 @@
+#include "costep/detail/parallel/replica.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "costep/parallel/agreement.h"
+#include "costep/parallel/broadcast.h"
+#include "costep/parallel/data_parallel.h"
+#include "costep/parallel/ddp/reducer.h"
+#include "costep/parallel/sharding/fuse.h"
+#include "costep/parallel/sharding/zero_step.h"
+
+namespace costep {
+
+NoSync::NoSync(std::shared_ptr<detail::Reducer> reducer)
+    : reducer_(std::move(reducer)) {
+  reducer_->suspend(1);
+}
+
+NoSync::~NoSync() { reducer_->suspend(-1); }
+
+namespace detail {
+namespace {
+
+/// The defined tensors, each under the first name that it has.
+std::vector<Trainable> distinct(const Replica::TensorsByName& tensors) {
+  std::vector<Trainable> found;
+  std::unordered_set<const void*> seen;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.defined() && seen.insert(tensor.unsafeGetTensorImpl()).second) {
+      found.push_back(trainable_of(name, tensor));
+    }
+  }
+  return found;
+}
+
+std::int64_t cap_in_bytes(double mebibytes) {
+  if (!(mebibytes >= 0)) {
+    refuse("bucket_cap_mb must not be negative, but is ", mebibytes);
+  }
+  return static_cast<std::int64_t>(std::min(mebibytes, 1e9) * (1 << 20));
+}
+
+/// What already takes the gradients of a model that is being wrapped.
+struct Predecessors {
+  std::vector<std::shared_ptr<Reducer>> wrappers;  ///< which will retire
+  std::vector<Fusion> optimizers;                  ///< which will be fused
+};
+
+void check_can_retire(const Reducer& old, const Reducer::Model& model) {
+  if (old.has_unattended()) {
+    refuse(
+        "the model is already wrapped, with an optimizer that updates in "
+        "backward; remove that optimizer first");
+  }
+  std::unordered_set<const void*> covered;
+  for (const auto* entries : {&model.trainables, &model.frozen}) {
+    for (const Trainable& entry : *entries) {
+      covered.insert(entry.param.unsafeGetTensorImpl());
+    }
+  }
+  for (const Trainable& entry : old.model().trainables) {
+    if (old.model().module != model.module &&
+        !covered.contains(entry.param.unsafeGetTensorImpl())) {
+      refuse(
+          "some of the model's parameters already belong to another "
+          "DistributedDataParallel, which also has '",
+          entry.name,
+          "'; wrap shared parameters once, in a module that holds both models");
+    }
+  }
+}
+
+Predecessors predecessors_of(const Reducer::Model& model) {
+  Predecessors found;
+  std::unordered_set<const void*> seen;
+  for (const Trainable& trainable : model.trainables) {
+    const auto listener = listener_of(trainable.param);
+    if (!listener || !seen.insert(listener.get()).second) {
+      continue;
+    }
+    if (auto old = std::dynamic_pointer_cast<Reducer>(listener)) {
+      check_can_retire(*old, model);
+      found.wrappers.push_back(std::move(old));
+    } else if (const auto applied = applied_to(trainable.param)) {
+      found.optimizers.push_back({applied->core, Timing::kUnattended,
+                                  applied->options.accumulation_steps,
+                                  applied->callbacks});
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+Replica::Replica(const Model& model, const Group& group,
+                 const DataParallelOptions& options)
+    : group_(group), options_(options) {
+  const LayoutOptions layout{cap_in_bytes(options.bucket_cap_mb),
+                             options.gradient_as_bucket_view};
+  std::vector<std::string> lines{
+      c10::str("buckets of ", layout.cap_bytes, " bytes"),
+      c10::str("broadcast_buffers ", options.broadcast_buffers),
+      c10::str("init_sync ", options.init_sync),
+      c10::str("find_unused_parameters ", options.find_unused_parameters)};
+  Reducer::Model sorted{.buffers = model.live_buffers,
+                        .module = model.module,
+                        .translate_error = model.translate_error};
+  std::vector<at::Tensor> everything;
+  for (Trainable& entry : distinct(model.params)) {
+    check_param(entry.param, everything.size());
+    const auto is_it = [&](const auto& t) { return t.is_same(entry.param); };
+    entry.sparse_dim = std::ranges::any_of(model.sparse, is_it) ? 1 : 0;
+    const bool trains = entry.param.requires_grad();
+    lines.push_back(c10::str(
+        trains ? "the parameter " : "the frozen parameter ", describe(entry)));
+    everything.push_back(entry.param);
+    (trains ? sorted.trainables : sorted.frozen).push_back(std::move(entry));
+  }
+  for (const Trainable& entry : distinct(model.buffers)) {
+    lines.push_back("the buffer " + describe(entry));
+    everything.push_back(entry.param);
+  }
+  const Predecessors predecessors = predecessors_of(sorted);
+  for (const Fusion& fusion : predecessors.optimizers) {
+    fusion.callbacks.before();
+    const std::scoped_lock lock(fusion.core->mutex);
+    std::ranges::move(divide(fusion, sorted.trainables).lines,
+                      std::back_inserter(lines));
+  }
+  require_agreement(group, "DistributedDataParallel: the ranks' models differ",
+                    lines);
+  if (sorted.trainables.empty()) {
+    refuse(
+        "DistributedDataParallel: no parameter of the model requires a "
+        "gradient");
+  }
+
+  reducer_ =
+      std::make_shared<Reducer>(group.duplicate(), std::move(sorted), layout);
+  reducer_->set_broadcast_buffers(options.broadcast_buffers);
+  for (const auto& old : predecessors.wrappers) {
+    old->retire();
+  }
+  for (const Fusion& fusion : predecessors.optimizers) {
+    const std::scoped_lock lock(fusion.core->mutex);
+    fusion.core->placement.reset();
+  }
+  reducer_->watch();
+  if (options.init_sync) {
+    broadcast_all(reducer_->channel(), everything, 0);
+  }
+  for (const Fusion& fusion : predecessors.optimizers) {
+    fuse(reducer_, fusion);
+  }
+}
+
+void Replica::before_forward() {
+  // Without gradients nothing is sent, so one rank can evaluate alone.
+  if (!c10::GradMode::is_enabled()) {
+    return;
+  }
+  reducer_->note_forward();
+  if (must_stay_even_ &&
+      !JoinState{.enabled = true}
+           .form_quorum(reducer_->channel(), {Event::kForward})
+           .full) {
+    refuse("another rank has run out of inputs");
+  }
+}
+
+void Replica::fuse_optimizer(Optimizer& optimizer, const FuseOptions& options) {
+  fuse(reducer_, {optimizer.core(),
+                  options.in_backward ? Timing::kInBackward : Timing::kInStep});
+}
+
+void Replica::unfuse_optimizer(Optimizer& optimizer) {
+  unfuse(*reducer_, *optimizer.core());
+}
+
+void Replica::set_broadcast_buffers(bool on) {
+  reducer_->set_broadcast_buffers(on);
+}
+
+void Replica::register_comm_hook(CommHook hook) {
+  if (!hook) {
+    refuse("register_comm_hook: the hook is empty");
+  }
+  if (const Compression compression = compression_of(hook)) {
+    reducer_->compress(compression);
+  } else {
+    reducer_->set_hook(
+        make_hooked(std::move(hook), nullptr, options_.find_unused_parameters));
+  }
+}
+
+void Replica::join(const std::function<void()>& loop,
+                   const JoinOptions& options) {
+  JoinState& join_state = reducer_->join_state();
+  const auto leave = c10::make_scope_exit([&] {
+    join_state = {};
+    must_stay_even_ = false;
+  });
+  join_state = {true, options.divide_by_initial_world_size};
+  join_state.optimizers.emplace();
+  for (const Optimizer* optimizer : options.optimizers) {
+    if (optimizer == nullptr) {
+      refuse("join: one of the optimizers is null");
+    }
+    join_state.optimizers->push_back(optimizer->core().get());
+  }
+  must_stay_even_ = options.throw_on_early_termination;
+  loop();
+  bool had_last_inputs = true;
+  for (Quorum quorum;
+       (quorum = reducer_->shadow()).event.kind != Event::kNone;) {
+    if (quorum.event.kind == Event::kZeroStep) {
+      shadow_zero_step(join_state, quorum);
+    } else if (quorum.event.kind == Event::kForward) {
+      refuse("rank ", reducer_->channel().rank(), " has run out of inputs");
+    }
+    had_last_inputs = false;
+  }
+  end_join(had_last_inputs);
+}
+
+void Replica::end_join(bool had_last_inputs) {
+  const Group& channel = reducer_->channel();
+  const int root =
+      JoinState{.enabled = true}
+          .form_quorum(channel, {had_last_inputs ? Event::kPass : Event::kNone})
+          .root;
+  std::vector<at::Tensor> tensors;
+  for (const Trainable& trainable : reducer_->model().trainables) {
+    tensors.push_back(trainable.param);
+  }
+  broadcast_all(channel, tensors, root);
+  reducer_->broadcast_buffers(root);
+  if (!had_last_inputs) {
+    reducer_->drop_gradients();
+  }
+}
+
+}  // namespace detail
+}  // namespace costep
