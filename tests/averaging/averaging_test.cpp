@@ -8,6 +8,7 @@
 #include <gmock/gmock.h>
 #include <torch/optim/sgd.h>
 
+#include "costep/averaging/compression.h"
 #include "costep/averaging/diloco.h"
 #include "costep/averaging/hook.h"
 #include "costep/averaging/optimizer.h"

@@ -7,7 +7,7 @@
 #include <filesystem>
 
 #include "costep/checkpoint/checkpoint.h"
-#include "costep/comm/threads/thread_rank.h"
+#include "costep/comm/spawn.h"
 #include "costep/optim/lr_scheduler.h"
 #include "costep/parallel/data_parallel.h"
 

@@ -9,6 +9,7 @@
 #include "costep/comm/c10d/handoff_lock.h"
 #include "costep/comm/c10d/torch_backend.h"
 #include "costep/comm/functional.h"
+#include "costep/comm/spawn.h"
 #include "costep/comm/threads/alarm.h"
 #include "costep/comm/threads/thread_rank.h"
 
