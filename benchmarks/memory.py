@@ -1,6 +1,5 @@
 """The memory that a rank needs to train the wide model with AdamW."""
 
-import ctypes
 import gc
 import os
 import sys
@@ -12,29 +11,14 @@ import costep
 from benchmarks.harness import keep_freed_memory, mebibytes, table
 from benchmarks.workloads import STRATEGIES, Trainer, trainer
 
-SHOWN = ("usual", "tuned", "zero", "averaged", "our_zero", "fused")
-
-
-def heap_mebibytes() -> float:
-    """What malloc has handed out, which leaves out shared memory."""
-    fields = [(f"field{i}", ctypes.c_size_t) for i in range(10)]
-    info = type("mallinfo2", (ctypes.Structure,), {"_fields_": fields})
-    mallinfo2 = ctypes.CDLL(None).mallinfo2
-    mallinfo2.restype = info
-    now = mallinfo2()
-    return (now.field4 + now.field7) / 2**20  # mapped, and in the arenas
+SHOWN = ("usual", "tuned", "zero", "averaged", "our_zero", "fused", "sharded")
 
 
 def state_mebibytes(run: Trainer) -> float:
-    """What dropping the optimizer's state frees."""
-    before = heap_mebibytes()
+    """The state that this rank keeps. A look at `state` would gather more."""
     optimizer = getattr(run.optimizer, "optim", run.optimizer)
-    groups = [
-        group | {"params": list(range(len(group["params"])))}
-        for group in optimizer.param_groups
-    ]
-    optimizer.load_state_dict({"state": {}, "param_groups": groups})
-    return before - heap_mebibytes()
+    states = vars(optimizer)["state"].values()
+    return sum(t.nbytes for state in states for t in state.values()) / 2**20
 
 
 def measure(rank: int) -> dict[str, list[float]]:

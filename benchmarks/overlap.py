@@ -18,7 +18,7 @@ from benchmarks.hosts import link_bytes, run_on_two_hosts
 from benchmarks.workloads import STRATEGIES, trainer
 
 RATE = "1gbit"
-SHOWN = ("tuned", "zero", "averaged", "fused", "in_backward")
+SHOWN = ("tuned", "zero", "averaged", "fused", "sharded", "in_backward")
 BUCKET_MB = 1
 
 

@@ -60,7 +60,8 @@ struct Trainer {
         optimizer(model->parameters(), costep::AdamW{.lr = 1e-6}) {
     if (strategy != "alone") {
       ddp.emplace(model, world,
-                  costep::DataParallelOptions{.gradient_as_bucket_view = true});
+                  costep::DataParallelOptions{.gradient_as_bucket_view =
+                                                  strategy == "averaged"});
     }
     if (strategy == "fused" || strategy == "in_backward") {
       ddp->fuse_optimizer(optimizer, {.in_backward = strategy != "fused"});

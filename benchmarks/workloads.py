@@ -21,9 +21,10 @@ STRATEGIES = {
     "averaged": "costep, imports changed",
     "our_zero": "costep, ZeroRedundancyOptimizer",
     "fused": "costep, fuse_optimizer",
+    "sharded": "costep, fuse_optimizer with shard_gradients",
     "in_backward": "costep, fuse_optimizer in backward",
 }
-OURS = ("averaged", "our_zero", "fused", "in_backward")
+OURS = ("averaged", "our_zero", "fused", "sharded", "in_backward")
 
 
 def build(name: str) -> tuple[nn.Module, torch.Tensor]:
@@ -69,7 +70,7 @@ def trainer(
         model = costep.DistributedDataParallel(
             model,
             bucket_cap_mb=bucket_cap_mb,
-            gradient_as_bucket_view=strategy != "averaged",
+            gradient_as_bucket_view=strategy == "our_zero",
         )
         return Trainer(model, x, _our_optimizer(model, strategy))
     model = DistributedDataParallel(
@@ -90,7 +91,9 @@ def _our_optimizer(
         )
     optimizer = costep.optim.AdamW(model.parameters(), LR)
     if strategy != "averaged":
-        model.fuse_optimizer(optimizer, strategy == "in_backward")
+        model.fuse_optimizer(
+            optimizer, strategy == "in_backward", strategy == "sharded"
+        )
     return optimizer
 
 

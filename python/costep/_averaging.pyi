@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -33,12 +34,6 @@ class HookState:
         self, group: Group, buffer: Tensor, is_last: bool, /
     ) -> Work | None: ...
 
-class StandIn:
-    def __init__(self, param: Tensor, master: Tensor | None, /) -> None: ...
-    @property
-    def tensor(self) -> Tensor: ...
-    def write_back(self) -> None: ...
-
 def average_parameters(
     params: list[Tensor], group: Group, extras: dict[str, Tensor] | None, /
 ) -> None: ...
@@ -59,3 +54,9 @@ def diloco(
     compression: int,
     /,
 ) -> Averager: ...
+def average_exactly(
+    core: Core,
+    with_moments: bool,
+    average: Callable[[list[Tensor], dict[str, Tensor]], object],
+    /,
+) -> None: ...

@@ -158,39 +158,42 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self,
         optimizer: Optimizer | ZeroRedundancyOptimizer,
         in_backward: bool = False,
+        shard_gradients: bool = False,
     ) -> None:
-        """Move a costep optimizer's update into the reduction.
+        """Share out a costep optimizer's update among the ranks.
 
-        Each rank then averages, updates and publishes its own shard of every
-        parameter, and keeps only that shard's state. Every rank calls this, and
-        each `step()`. `.grad` holds this rank's own gradient and must not be
-        edited: clip with `max_grad_norm`, and scale with `costep.GradScaler`.
+        Each rank of a host then updates a shard of every parameter, and keeps
+        only that shard's state. By default the results are those of an ordinary
+        step, bit for bit. Every rank calls this, and each `step()`.
 
-        With `in_backward` the update runs while backward does, and leaves no
-        `.grad`. `step()` must still follow. Accumulate under `no_sync()`, and
-        set the rate before backward; clipping and scaling are refused.
+        `shard_gradients` divides the state among all ranks. No rank then has
+        the whole average, so any use of the values in `.grad` raises: clip with
+        `max_grad_norm`, and scale with `costep.GradScaler`.
+
+        `in_backward` implies that, and runs the update while backward does.
+        `step()` must still follow. Accumulate under `no_sync()`, and set the
+        rate before backward; clipping and scaling are refused.
         """
         timing = _parallel.Timing
         _fusing.fuse(
             self._connected().reducer,
             _costep_optimizer(optimizer),
             timing.IN_BACKWARD if in_backward else timing.IN_STEP,
+            bool(shard_gradients),
         )
 
     def unfuse_optimizer(
         self, optimizer: Optimizer | ZeroRedundancyOptimizer
     ) -> None:
-        """Undo `fuse_optimizer`, between steps and on every rank."""
+        """Undo `fuse_optimizer`, on every rank."""
         _fusing.unfuse(self._connected().reducer, _costep_optimizer(optimizer))
-        if isinstance(optimizer, ZeroRedundancyOptimizer):
-            optimizer._shard_again()
 
     def register_comm_hook(self, state: Any, hook: CommHook) -> None:
         """Replace the averaging with `hook(state, bucket)`, as in PyTorch.
 
         `allreduce_hook`, `fp16_compress_hook` and `bf16_compress_hook` of
         PyTorch's `default_hooks` run in C++, on the CPU too, and are the only
-        ones that go with `fuse_optimizer`.
+        ones that go with `shard_gradients`.
         """
         if not callable(hook):
             raise TypeError(f"the hook must be callable, but is {hook!r}")
@@ -271,7 +274,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._join = config
         if self._replica is not None:
             reference = weakref.ref(self)
-            self._replica.reducer.set_join_state(
+            self._replica.reducer.set_join(
                 bool(config.enable and not config.throw_on_early_termination),
                 self._divide_by_initial_world_size,
                 lambda: (own := reference()) and Join.notify_join_context(own),
@@ -332,7 +335,7 @@ class _Shadow(JoinHook):
         self._replica = replica
 
     def main_hook(self) -> None:
-        self._replica.reducer.shadow()
+        self._replica.native.follow()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._replica.native.end_join(is_last_joiner)

@@ -1,4 +1,4 @@
-"""Loss scaling that also serves fused optimizers."""
+"""Loss scaling that also serves sharded gradients."""
 
 from typing import Any
 
@@ -6,14 +6,13 @@ import torch
 from torch.amp.grad_scaler import OptState
 
 from costep._errors import UsageError
-from costep.optim import Optimizer
 from costep.optim._zero import rule_optimizer
 
 
 class GradScaler(torch.amp.GradScaler):
-    """`torch.amp.GradScaler`, with the ranks of a fused optimizer in agreement.
+    """`torch.amp.GradScaler`, which also works with `shard_gradients`.
 
-    A fused step unscales the gradients as it reads them, and is skipped on all
+    There a step unscales the gradients as it reads them, and is skipped on all
     ranks if any has an overflow. Other optimizers are treated as PyTorch does.
     `device` defaults to "cuda" if there is one, and otherwise to "cpu".
     """
@@ -36,22 +35,14 @@ class GradScaler(torch.amp.GradScaler):
             enabled,
         )
 
-    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """Divide `.grad` by the scale. A fused optimizer refuses this."""
-        if self.is_enabled() and _fused(optimizer):
-            raise UsageError(
-                "the .grad of a fused optimizer is not averaged, so it cannot "
-                "be unscaled or clipped; give the optimizer max_grad_norm, "
-                "which applies to the unscaled gradients"
-            )
-        super().unscale_(optimizer)
-
     def step(
         self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
     ) -> float | None:
         """Step on the unscaled gradients, unless they have overflowed."""
-        fused = _fused(optimizer) if self.is_enabled() else None
-        if fused is None:
+        fused = rule_optimizer(optimizer)
+        if not (
+            self.is_enabled() and fused and fused._mirror.seals_gradients()
+        ):
             return super().step(optimizer, *args, **kwargs)
         if args or kwargs:
             raise UsageError("a scaled step takes no closure")
@@ -68,8 +59,3 @@ class GradScaler(torch.amp.GradScaler):
         state["found_inf_per_device"] = {scale.device: overflow}
         state["stage"] = OptState.STEPPED
         return None
-
-
-def _fused(optimizer: torch.optim.Optimizer) -> Optimizer | None:
-    ours = rule_optimizer(optimizer)
-    return ours if ours is not None and ours._mirror.is_fused() else None

@@ -13,7 +13,7 @@ from costep._errors import UsageError
 
 CommHook = Callable[[Any, dist.GradBucket], Any]
 
-# PyTorch's own hooks run in C++, where they can be combined with fusing.
+# PyTorch's own hooks run in C++, where they can be combined with sharding.
 _COMPRESSIONS: list[tuple[CommHook, torch.dtype | None]] = [
     (default_hooks.allreduce_hook, None),
     (default_hooks.fp16_compress_hook, torch.float16),

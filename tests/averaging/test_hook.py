@@ -217,25 +217,50 @@ def test_the_set_up_names_what_defeats_it(wrap):
 
 
 @pytest.mark.parametrize("first", ["fusing", "hook", "optimizer"])
-def test_fusing_is_refused_whichever_comes_first(first):
+def test_sharded_gradients_are_refused_whichever_comes_first(first):
     def work(rank):
         ddp = costep.DistributedDataParallel(make_model())
         inner, averager = adam(ddp), PeriodicModelAverager(4)
         if first == "fusing":
-            ddp.fuse_optimizer(inner)
+            ddp.fuse_optimizer(inner, shard_gradients=True)
             with pytest.raises(costep.UsageError, match="its whole model"):
                 post_local_sgd(ddp, inner, averager)
         elif first == "hook":
             post_local_sgd(ddp, inner, averager)
             with pytest.raises(costep.UsageError, match="hook"):
-                ddp.fuse_optimizer(inner)
+                ddp.fuse_optimizer(inner, shard_gradients=True)
         else:
             optimizer = PostLocalSGDOptimizer(inner, averager)
-            ddp.fuse_optimizer(inner)
+            ddp.fuse_optimizer(inner, shard_gradients=True)
             with pytest.raises(costep.UsageError, match="its whole model"):
                 train(ddp, optimizer, range(1))
 
     on_ranks(2, work)
+
+
+@pytest.mark.parametrize("fuses_first", [False, True])
+def test_fusing_changes_nothing(fuses_first):
+    def work(rank, fuses):
+        ddp = costep.DistributedDataParallel(make_model())
+        inner = adam(ddp)
+        if fuses and fuses_first:
+            ddp.fuse_optimizer(inner)
+        optimizer = post_local_sgd(
+            ddp,
+            inner,
+            PeriodicModelAverager(4, 2),
+            post_local_gradient_allreduce=False,
+            average_state=True,
+        )
+        if fuses and not fuses_first:
+            ddp.fuse_optimizer(inner)
+        train(ddp, optimizer, range(9))
+        return weights(ddp)
+
+    def both(rank):
+        assert torch.equal(work(rank, True), work(rank, False))
+
+    on_ranks(2, both)
 
 
 def test_accumulating_does_not_shorten_the_warm_up(wrap):

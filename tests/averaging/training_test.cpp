@@ -166,14 +166,14 @@ TEST_F(LocalTraining, RefusesAnOptimizerOfPartOfTheModel) {
   });
 }
 
-TEST_F(LocalTraining, RefusesFusingAndASecondWarmUp) {
+TEST_F(LocalTraining, RefusesShardedGradientsAndASecondWarmUp) {
   using ::testing::HasSubstr;
   using ::testing::ThrowsMessage;
   spawn(2, [](Group world) {
     const auto averager = new_averager(false, world);
     DistributedDataParallel ddp(std::make_shared<Net>(0), world);
     Optimizer inner(ddp.module()->weights(), SGD{});
-    ddp.fuse_optimizer(inner);
+    ddp.fuse_optimizer(inner, {.shard_gradients = true});
     EXPECT_THAT([&] { return post_local_sgd(ddp, inner, averager); },
                 ThrowsMessage<UsageError>(HasSubstr("its whole model")));
     PostLocalSGDState state(world, Group(), 5);

@@ -61,6 +61,7 @@ class Trainer:
         "torch_ddp",
         "averaged",
         "fused",
+        "fused_sharded",
         "fused_in_backward",
         "zero_by_element",
         "zero_by_tensor",
@@ -86,8 +87,9 @@ class Trainer:
         else:
             self.optimizer = costep.optim.AdamW(groups, **options)
         if placement.startswith("fused"):
-            in_backward = placement != "fused"
-            self.model.fuse_optimizer(self.optimizer, in_backward=in_backward)
+            self.model.fuse_optimizer(
+                self.optimizer, "backward" in placement, "sharded" in placement
+            )
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(
             self.optimizer, [2, 4], 0.5
         )

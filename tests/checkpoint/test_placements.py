@@ -91,10 +91,11 @@ def test_state_is_whole_again_after_consolidation(tmp_path):
     expected = Trainer("torch").train(3).save(tmp_path).optimizer.state_dict()
 
     def work(_):
-        trainer = Trainer("fused", seed=1).train(1)
+        trainer = Trainer("fused_sharded", seed=1).train(1)
         trainer.optimizer.consolidate_state_dict()
         trainer.load(tmp_path)
-        assert not trainer.optimizer.state
+        with pytest.raises(costep.UsageError, match="consolidate_state_dict"):
+            trainer.optimizer.state_dict()
         trainer.optimizer.consolidate_state_dict()
         return trainer.optimizer.state_dict()["state"]
 
@@ -347,7 +348,7 @@ def test_a_subgroup_and_one_rank_can_save_on_their_own(tmp_path):
         assert checkpoint.read(tmp_path / "two", rank=rank) == {"who": rank + 1}
 
 
-@pytest.mark.parametrize("placement", ["fused", "zero_by_tensor"])
+@pytest.mark.parametrize("placement", ["fused_sharded", "zero_by_tensor"])
 def test_one_rank_alone_cannot_save_sharded_state(tmp_path, placement):
     def work(rank):
         state = Trainer(placement).train(1).state
@@ -356,6 +357,20 @@ def test_one_rank_alone_cannot_save_sharded_state(tmp_path, placement):
         assert listing(tmp_path / str(rank)) == {PENDING: b""}
 
     on_ranks(2, work)
+
+
+def test_one_rank_alone_saves_a_fused_optimizer(tmp_path):
+    def work(rank):
+        state = Trainer("fused").train(3).state
+        if rank == 1:
+            checkpoint.save(state, tmp_path, no_dist=True)
+
+    on_ranks(2, work)
+    resumed = Trainer("torch", seed=1)
+    resumed.load(tmp_path)
+    assert_close(
+        resumed.train(3).weights(), Trainer("torch").train(6).weights()
+    )
 
 
 def test_a_load_in_inference_mode_leaves_a_state_that_trains(tmp_path):

@@ -20,7 +20,9 @@ from tests.parallel.support import (
     wrapped,
 )
 
-modes = pytest.mark.parametrize("mode", ["averaged", "fused", "in_backward"])
+modes = pytest.mark.parametrize(
+    "mode", ["averaged", "fused", "sharded", "in_backward"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +54,8 @@ def test_the_kernels_train_on_any_stream_as_one_process_does(route, mode):
     ("mode", "calls"),
     [
         ("averaged", {"allreduce avg"}),
-        ("fused", {"reduce_scatter avg", "allgather"}),
+        ("fused", {"allreduce avg"}),
+        ("sharded", {"reduce_scatter avg", "allgather"}),
         ("in_backward", {"reduce_scatter avg", "allgather"}),
     ],
 )
@@ -113,7 +116,7 @@ def test_a_fused_step_clips_a_model_on_the_cpu_and_a_gpu(route):
     def compare(rank, group):
         model = costep.DistributedDataParallel(Split(rank), process_group=group)
         optimizer = costep.optim.SGD(model.parameters(), 1, max_grad_norm=0.05)
-        model.fuse_optimizer(optimizer)
+        model.fuse_optimizer(optimizer, shard_gradients=True)
         train(model, optimizer, range(3))
         expected = Split(0)
         alone = torch.optim.SGD(expected.parameters(), 1)

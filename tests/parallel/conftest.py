@@ -13,6 +13,6 @@ def backend(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["averaged", "fused", "in_backward"])
+@pytest.fixture(params=["averaged", "fused", "sharded", "in_backward"])
 def mode(request):
     return request.param

@@ -18,7 +18,8 @@ TEST(Misuse, RanksWithDifferentModelsAreToldWhere) {
 
 TEST(Misuse, RanksWithDifferentRatesChangeNothing) {
   on_each_backend(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
+    Replica replica(world,
+                    world.shares_memory() ? Mode::kFused : Mode::kSharded);
     replica.optimizer.set_lr(world.rank() == 0 ? 0.5 : 0.25);
     replica.backward(0);
     EXPECT_THAT(
@@ -40,41 +41,28 @@ TEST(Misuse, AnEmptyModule) {
   });
 }
 
-TEST(Misuse, LibTorchSGDOnFusedParameters) {
-  spawn(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
-    torch::optim::SGD stock(replica.net->weights(), 0.1);
-    replica.ddp.no_sync([&] { replica.backward(0); });
-    replica.backward(1);
-    stock.step();
-    stock.zero_grad();
-    EXPECT_THAT([&] { replica.backward(2); }, refuses("unfuse_optimizer"));
-  });
-}
-
-TEST(Misuse, EditingAGradientBeforeAFusedStep) {
+TEST(Misuse, UsingASealedGradient) {
   on_each_backend(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
-    replica.backward(0);
-    replica.net->mix.grad().mul_(0.5);
-    EXPECT_THAT([&] { replica.optimizer.step(); },
-                refuses("gradient of 'mix' was changed"));
-    EXPECT_THAT(
-        [&] {
-          replica.optimizer.apply_gradients(
-              random_like(replica.net->weights()));
-        },
-        refuses("only from backward"));
-    expect_reference_weights(replica, Reference());
-  });
-}
-
-TEST(Misuse, LibTorchsClippingBeforeAFusedStep) {
-  on_each_backend(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
-    replica.backward(0);
-    torch::nn::utils::clip_grad_norm_(replica.net->weights(), 1e-3);
-    EXPECT_THAT([&] { replica.optimizer.step(); }, refuses("max_grad_norm"));
+    const auto is_sealed = ::testing::ThrowsMessage<c10::Error>(
+        ::testing::HasSubstr("max_grad_norm"));
+    for (const Mode mode : {Mode::kSharded, Mode::kInBackward}) {
+      Replica replica(world, mode);
+      const Tensors weights = replica.net->weights();
+      replica.backward(0);
+      EXPECT_THAT([&] { torch::optim::SGD(weights, 0.1).step(); }, is_sealed);
+      EXPECT_THAT([&] { replica.net->mix.grad().mul_(0.5); }, is_sealed);
+      EXPECT_THAT([&] { torch::nn::utils::clip_grad_norm_(weights, 1e-3); },
+                  is_sealed);
+      EXPECT_THAT([&] { torch::nn::utils::clip_grad_value_(weights, 1e-3); },
+                  is_sealed);
+      EXPECT_THAT(
+          [&] { replica.optimizer.apply_gradients(random_like(weights)); },
+          refuses("only from backward"));
+      replica.optimizer.step();
+      Reference reference;
+      reference.train(0, 1);
+      expect_reference_weights(replica, reference);
+    }
   });
 }
 
@@ -97,7 +85,6 @@ TEST(Misuse, LoopsThatUpdatingInBackwardWouldBreak) {
           return [&world, misuse] {
             Replica replica(world, Mode::kInBackward);
             replica.backward(0);
-            EXPECT_FALSE(replica.net->mix.grad().defined());
             misuse(replica);
           };
         };
@@ -123,11 +110,12 @@ TEST(Misuse, LoopsThatUpdatingInBackwardWouldBreak) {
 
 TEST(Misuse, ParametersThatCannotBeReduced) {
   spawn(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
+    Replica replica(world, Mode::kSharded);
     Optimizer foreign(random_params(), SGD{});
     Optimizer second({replica.net->mix}, SGD{});
-    EXPECT_THAT([&] { replica.ddp.fuse_optimizer(foreign); },
-                refuses("not one that the wrapped model trains"));
+    EXPECT_THAT(
+        [&] { replica.ddp.fuse_optimizer(foreign, {.shard_gradients = true}); },
+        refuses("not one that the wrapped model trains"));
     EXPECT_THAT([&] { replica.ddp.fuse_optimizer(second); },
                 refuses("'mix' already belongs"));
     EXPECT_THAT([&] { apply_optimizer_in_backward(second); },
@@ -143,8 +131,9 @@ TEST(Misuse, DistinctParametersInTheSameMemory) {
     net->spare->weight.set_data(net->middle->weight);
     DistributedDataParallel ddp(net, world);
     Optimizer optimizer(net->weights(), SGD{});
-    EXPECT_THAT([&] { ddp.fuse_optimizer(optimizer); },
-                refuses("share memory"));
+    EXPECT_THAT(
+        [&] { ddp.fuse_optimizer(optimizer, {.shard_gradients = true}); },
+        refuses("share memory"));
   });
 }
 

@@ -21,8 +21,13 @@ TEST(Hooks, OneOfTheUsersOwnReplacesTheAveraging) {
       }
       channel.all_reduce(bucket.buffer);
     });
-    EXPECT_THAT([&] { replica.ddp.fuse_optimizer(replica.optimizer); },
-                refuses("communication hook"));
+    EXPECT_THAT(
+        [&] {
+          replica.ddp.fuse_optimizer(replica.optimizer,
+                                     {.shard_gradients = true});
+        },
+        refuses("communication hook"));
+    replica.ddp.fuse_optimizer(replica.optimizer);
     replica.train(0, 3);
     Reference reference;
     reference.train(0, 3);
@@ -36,7 +41,7 @@ TEST(Hooks, CompressionRoundsTheGradientsOfAFusedStep) {
     layer->weight.detach().zero_();
     DistributedDataParallel ddp(layer, world);
     Optimizer optimizer(layer->parameters(), SGD{.lr = 1});
-    ddp.fuse_optimizer(optimizer);
+    ddp.fuse_optimizer(optimizer, {.shard_gradients = true});
     ddp.register_comm_hook(bf16_compress_hook);
     const at::Tensor rows = at::arange(80, at::kFloat).sin().view({2, 40});
     ddp(rows[world.rank()]).sum().backward();
@@ -188,7 +193,7 @@ TEST(Scaler, BacksOffAndGrowsAlikeOnAllRanks) {
   on_each_backend(2, [](Group world) {
     Reference reference;
     reference.train(1, 3);
-    for (const Mode mode : {Mode::kAveraged, Mode::kFused}) {
+    for (const Mode mode : {Mode::kAveraged, Mode::kFused, Mode::kSharded}) {
       Replica replica(world, mode);
       GradScaler scaler({.init_scale = 64, .growth_interval = 2});
       EXPECT_THAT([&] { scaler.update(); }, refuses("follow step()"));

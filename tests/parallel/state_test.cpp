@@ -1,6 +1,8 @@
-// Sharded state, and parameters that live in the arena.
+// Sharded state, and who owns what.
 
-#include "costep/parallel/sharding/shard.h"
+#include <torch/nn/utils/clip_grad.h>
+
+#include "costep/parallel/sharding/partition.h"
 #include "tests/parallel/support.h"
 
 namespace costep::testing {
@@ -10,7 +12,7 @@ TEST(ShardedState, SavedOnThreeRanksResumesOnTwoInEveryMode) {
   OptimizerState saved;
   Tensors weights;
   on_each_backend(3, [&](Group world) {
-    Replica replica(world, Mode::kFused);
+    Replica replica(world, Mode::kSharded);
     replica.train(0, 2);
     EXPECT_THAT([&] { replica.optimizer.state_dict(); },
                 refuses("consolidate_state_dict()"));
@@ -30,7 +32,7 @@ TEST(ShardedState, SavedOnThreeRanksResumesOnTwoInEveryMode) {
       Replica replica(world, mode);
       replica.optimizer.set_lr(5);
       replica.optimizer.load_state_dict(saved);
-      // As torch::load does, this moves the parameters out of the arena.
+      // As torch::load does, this moves the parameters.
       for (std::size_t i = 0; i < weights.size(); ++i) {
         replica.net->weights()[i].set_data(
             weights[i].detach().clone(at::MemoryFormat::Contiguous));
@@ -58,37 +60,57 @@ TEST(ShardedState, FusingKeepsTheStateAndEndsWithTheOptimizer) {
   });
 }
 
-TEST(ShardedState, EachParameterKeepsItsStridesAndAStorageOfItsOwn) {
-  spawn(2, [](Group world) {
-    const Replica replica(world, Mode::kFused);
-    EXPECT_EQ(replica.net->mix.strides(), Net(0).mix.strides());
-    for (const at::Tensor& weight : replica.net->weights()) {
-      EXPECT_EQ(weight.storage().nbytes(), weight.nbytes());
-    }
+TEST(ShardedState, FusingGivesTheBitsOfAnOrdinaryStep) {
+  on_each_backend(3, [](Group world) {
+    const auto run = [&](Mode mode) {
+      Replica replica(world, mode, {.max_grad_norm = 0.05});
+      const Tensors weights = replica.net->weights();
+      const void* address = replica.net->mix.const_data_ptr();
+      Tensors seen;
+      for (int step = 0; step < 4; ++step) {
+        replica.backward(step);
+        seen.push_back(replica.net->mix.grad().clone());
+        torch::nn::utils::clip_grad_value_(weights, 0.02);
+        torch::nn::utils::clip_grad_norm_(weights, 0.1);
+        replica.optimizer.step();
+        replica.optimizer.zero_grad();
+        if (world.rank() == step) {
+          const OptimizerState saved = replica.optimizer.state_dict();
+          seen.push_back(saved.param_groups[0].params[8].at("exp_avg_sq"));
+        }
+      }
+      EXPECT_EQ(replica.net->mix.const_data_ptr(), address);
+      seen.insert(seen.end(), weights.begin(), weights.end());
+      return seen;
+    };
+    const Tensors fused = run(Mode::kFused);
+    EXPECT_TRUE(close(fused, run(Mode::kAveraged)));
   });
 }
 
-TEST(ShardedState, RanksOwnEqualSharesEvenOfTinyTensors) {
-  spawn(3, [](Group world) {
-    std::vector<detail::Shard> shards;
-    shards.reserve(301);
-    for (int i = 0; i <= 300; ++i) {
-      shards.push_back(
-          {.trainable = {
-               "", at::randn({i == 300 ? 0 : 16 * (1 + i % 2)}), {1}}});
+TEST(Partition, RanksOwnEqualSharesEvenOfTinyTensors) {
+  detail::Partition partition(3);
+  std::array<std::int64_t, 3> owned{};
+  for (int i = 0; i <= 300; ++i) {
+    const detail::Bounds bounds =
+        partition.by_element(i == 300 ? 0 : 16 * (1 + i % 2), 16);
+    for (int rank = 0; rank < 3; ++rank) {
+      owned[rank] += bounds[rank + 1] - bounds[rank];
     }
-    detail::place_shards(world, shards);
-    std::int64_t owned = 0;
-    for (const detail::Shard& shard : shards) {
-      owned += shard.own.numel();
-    }
-    EXPECT_EQ(owned, 150 * 48 / 3);
-  });
+  }
+  EXPECT_THAT(owned, ::testing::Each(150 * 48 / 3));
+}
+
+TEST(Partition, WholeTensorsGoToTheEmptiestRank) {
+  detail::Partition partition(2);
+  using Costs = std::vector<std::int64_t>;
+  EXPECT_EQ(partition.by_tensor(Costs{1, 9, 2, 3}), (std::vector{1, 0, 1, 1}));
+  EXPECT_EQ(partition.by_tensor(Costs{2, 4}), (std::vector{0, 1}));
 }
 
 TEST(ShardedState, APeersWriteFailsAGraphThatSavedTheOldWeights) {
   spawn(2, [](Group world) {
-    for (const Mode mode : {Mode::kFused, Mode::kInBackward}) {
+    for (const Mode mode : {Mode::kFused, Mode::kSharded, Mode::kInBackward}) {
       Replica replica(world, mode);
       const at::Tensor x = at::ones({}, at::kDouble).requires_grad_();
       const at::Tensor stale =

@@ -66,9 +66,9 @@ inline at::Tensor loss_of(const at::Tensor& output) {
   return output.sub(0.5).square().mean();
 }
 
-enum class Mode : std::uint8_t { kAveraged, kFused, kInBackward };
+enum class Mode : std::uint8_t { kAveraged, kFused, kSharded, kInBackward };
 inline constexpr std::array kModes{Mode::kAveraged, Mode::kFused,
-                                   Mode::kInBackward};
+                                   Mode::kSharded, Mode::kInBackward};
 
 inline constexpr double kRate = 0.01;
 
@@ -88,7 +88,9 @@ struct Replica {
         optimizer(net->weights(), AdamW{.lr = kRate}, options),
         world(group) {
     if (mode != Mode::kAveraged) {
-      ddp.fuse_optimizer(optimizer, {.in_backward = mode == Mode::kInBackward});
+      ddp.fuse_optimizer(optimizer,
+                         {.in_backward = mode == Mode::kInBackward,
+                          .shard_gradients = mode == Mode::kSharded});
     }
   }
 

@@ -106,7 +106,9 @@ def wrapped(mode="fused", optimizer_options=None, **options):
         model.parameters(), lr=0.01, **optimizer_options or {}
     )
     if mode != "averaged":
-        model.fuse_optimizer(optimizer, in_backward=mode == "in_backward")
+        model.fuse_optimizer(
+            optimizer, mode == "in_backward", shard_gradients=mode == "sharded"
+        )
     return model, optimizer
 
 

@@ -40,11 +40,15 @@ class Case:
     @classmethod
     def draw(cls, seed):
         pick = random.Random(seed).choice
-        placement = pick(["averaged", "fused", "fused", "in_backward", "zero"])
+        placement = pick(
+            ["averaged", "fused", "sharded", "in_backward", "zero"]
+        )
         in_step = placement != "in_backward"
         sparse = pick([False, False, True])
         hooks = [None, None, *HOOKS]
-        hook = pick([*hooks, "own"] if placement == "averaged" else hooks)
+        hook = pick(
+            [*hooks, "own"] if placement in ("averaged", "fused") else hooks
+        )
         table_rules = [BY_NAME["SparseAdam"], BY_NAME["Adagrad"]]
         return cls(
             seed,
@@ -148,7 +152,11 @@ def place(case, model, rule, params, group, **options):
         )
     optimizer = rule.ours(params, **options)
     if case.placement != "averaged":
-        model.fuse_optimizer(optimizer, case.placement == "in_backward")
+        model.fuse_optimizer(
+            optimizer,
+            case.placement == "in_backward",
+            case.placement == "sharded",
+        )
     return optimizer
 
 

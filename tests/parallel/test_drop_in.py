@@ -267,7 +267,7 @@ def test_a_copy_of_the_wrapper_trains_by_itself(rank):
 
 @on_threads(2)
 def test_a_second_wrapper_takes_the_model_over(rank):
-    old, stale = wrapped()
+    old, stale = wrapped("sharded")
     old.module.frozen.requires_grad_()
     model = DistributedDataParallel(old.module)
     optimizer = costep.optim.AdamW(model.parameters(), 0.01)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import costep
-from costep import DistributedDataParallel, UsageError
+from costep import DistributedDataParallel
 from costep.optim import apply_optimizer_in_backward
 from tests.parallel.support import (
     Net,
@@ -24,28 +24,7 @@ from tests.parallel.support import (
 )
 
 pytestmark = pytest.mark.usefixtures("device")
-
-
-@on_threads(3)
-def test_state_is_whole_only_when_consolidated(rank, backend):
-    model, optimizer = wrapped()
-    train(model, optimizer, range(2))
-    assert not optimizer.state
-    for use in (optimizer.state_dict, lambda: copy.deepcopy(optimizer)):
-        with pytest.raises(UsageError, match="consolidate_state_dict"):
-            use()
-    optimizer.consolidate_state_dict(to=1)
-    if rank == 1:
-        torch.testing.assert_close(
-            optimizer.state_dict()["state"],
-            trained_alone(range(2))[1].state_dict()["state"],
-        )
-    else:
-        with pytest.raises(UsageError, match="consolidate_state_dict"):
-            optimizer.state_dict()
-    train(model, optimizer, range(2, 4))
-    assert not optimizer.state
-    assert_weights(model, trained_alone(range(4))[0])
+both_ways = pytest.mark.parametrize("shards", [False, True])
 
 
 @on_threads(2)
@@ -61,8 +40,8 @@ def test_a_whole_state_loads_at_any_time(rank, mode):
 
 
 @on_threads(2)
-def test_consolidated_state_can_be_reset(rank):
-    model, optimizer = wrapped()
+def test_consolidated_state_can_be_reset(rank, mode):
+    model, optimizer = wrapped(mode)
     train(model, optimizer, range(2))
     optimizer.consolidate_state_dict()
     optimizer.state.clear()
@@ -79,11 +58,9 @@ def test_fusing_can_begin_and_end_between_steps(rank, backend):
     train(model, optimizer, range(1))
     model.fuse_optimizer(optimizer)
     train(model, optimizer, range(1, 2))
-    loss_of(model(share(2))).backward()
-    with pytest.raises(UsageError, match=r"step\(\) or zero_grad"):
-        model.unfuse_optimizer(optimizer)
-    optimizer.step()
-    optimizer.zero_grad()
+    model.unfuse_optimizer(optimizer)
+    model.fuse_optimizer(optimizer, shard_gradients=True)
+    train(model, optimizer, range(2, 3))
     model.unfuse_optimizer(optimizer)
     train(model, optimizer, range(3, 4))
     model.fuse_optimizer(optimizer, in_backward=True)
@@ -101,7 +78,7 @@ def test_a_step_reduces_what_no_pass_has(rank, backend):
 
     model = DistributedDataParallel(Net(rank, sparse=True))
     optimizer = costep.optim.SGD(model.parameters(), 0.1)
-    model.fuse_optimizer(optimizer)
+    model.fuse_optimizer(optimizer, shard_gradients=True)
     with model.no_sync():
         run(model, optimizer, share)
     expected = Net(0)
@@ -109,11 +86,12 @@ def test_a_step_reduces_what_no_pass_has(rank, backend):
     assert_weights(model, expected)
 
 
+@both_ways
 @on_threads(2)
-def test_the_norm_counts_a_sparse_gradient_once(rank):
+def test_the_norm_counts_a_sparse_gradient_once(rank, shards):
     model = DistributedDataParallel(Net(rank, sparse=True))
     optimizer = costep.optim.SGD(model.parameters(), 0.1, max_grad_norm=0.05)
-    model.fuse_optimizer(optimizer)
+    model.fuse_optimizer(optimizer, shard_gradients=shards)
     train(model, optimizer, range(1))
     expected = Net(0)
     loss_of(expected(batch(0))).backward()
@@ -123,9 +101,10 @@ def test_the_norm_counts_a_sparse_gradient_once(rank):
     assert_weights(model, expected)
 
 
+@both_ways
 @on_threads(3)
-def test_an_overflow_on_one_rank_skips_the_step_on_all(rank, backend):
-    model, optimizer = wrapped()
+def test_an_overflow_on_one_rank_skips_the_step_on_all(rank, backend, shards):
+    model, optimizer = wrapped("sharded" if shards else "fused")
     scaler = costep.GradScaler(init_scale=64.0, growth_interval=2)
     scales = []
     for step, factor in enumerate([torch.inf if rank == 1 else 1, 1, 1]):
@@ -138,14 +117,15 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(rank, backend):
     assert_weights(model, trained_alone([1, 2])[0])
 
 
+@both_ways
 @on_threads(2)
-def test_half_precision_with_master_weights_and_a_scaler(rank, backend):
+def test_half_precision_with_master_weights_and_a_scaler(rank, backend, shards):
     torch.manual_seed(0)
     expected = torch.nn.Linear(6, 3, device="cpu").half().double()
     expected.to(torch.get_default_device())
     model = DistributedDataParallel(copy.deepcopy(expected).half())
     optimizer = costep.optim.SGD(model.parameters(), 1e-3, master_weights=True)
-    model.fuse_optimizer(optimizer)
+    model.fuse_optimizer(optimizer, shard_gradients=shards)
     scaler = costep.GradScaler(init_scale=1024.0)
     for step in range(20):
         scaler.scale(loss_of(model(share(step).half()).float())).backward()
@@ -163,23 +143,19 @@ def test_half_precision_with_master_weights_and_a_scaler(rank, backend):
 
 
 @on_threads(2)
-def test_in_backward_leaves_no_gradient_and_follows_a_scheduler(rank, backend):
-    def run(net, optimizer, data, check):
+def test_in_backward_follows_a_scheduler(rank, backend):
+    def run(net, optimizer, data):
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for step in range(3):
             loss_of(net(data(step))).backward()
-            check()
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
 
-    def no_gradients():
-        assert all(param.grad is None for param in model.parameters())
-
     model, optimizer = wrapped("in_backward")
-    run(model, optimizer, share, no_gradients)
+    run(model, optimizer, share)
     expected, alone = trained_alone([])
-    run(expected, alone, batch, lambda: None)
+    run(expected, alone, batch)
     assert_weights(model, expected)
 
 
@@ -216,9 +192,9 @@ def test_marked_parameters_update_after_the_reduction(rank, backend, period):
     assert_weights(model, expected)
 
 
-@on_threads(1)
-def test_a_fused_model_is_freed(rank):
-    model, optimizer = wrapped("in_backward")
+@on_threads(2)
+def test_a_fused_model_is_freed(rank, mode):
+    model, optimizer = wrapped(mode)
     train(model, optimizer, range(1))
     with model.join():
         pass

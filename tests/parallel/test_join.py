@@ -1,11 +1,13 @@
 """Ranks with uneven inputs, against one process."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
-from costep import DistributedDataParallel
+from costep import DistributedDataParallel, UsageError
 from costep.optim import ZeroRedundancyOptimizer
 from tests.parallel.support import (
     Net,
@@ -63,16 +65,18 @@ def test_idle_ranks_keep_up(rank, backend, mode, divide_by_all):
     assert all(param.grad is None for param in model.parameters())
 
 
+@pytest.mark.parametrize("mode", ["fused", "sharded"])
 @on_threads(2)
-def test_a_fused_optimizer_goes_on_into_the_next_epoch(rank):
-    model, optimizer = wrapped()
+def test_a_fused_optimizer_goes_on_into_the_next_epoch(rank, backend, mode):
+    model, optimizer = wrapped(mode)
     expected = Net(0)
     reference = torch.optim.AdamW(expected.parameters(), 0.01)
     for epoch in range(2):
         with model.join():
             train(model, optimizer, range(1 + (rank == epoch)))
             if rank == epoch:
-                with model.no_sync():  # left for step() to reduce
+                # Sharded gradients can be left for step() to reduce.
+                with model.no_sync() if mode == "sharded" else nullcontext():
                     train(model, optimizer, [2])
         for step, ranks in enumerate([[0, 1], [epoch], [epoch]]):
             for each in ranks:
@@ -90,6 +94,22 @@ def test_with_a_zero_redundancy_optimizer(rank, kind):
     with Join([model, zero]):
         loop(model, zero, LENGTHS[rank], clips=True)
     assert_weights(model, alone(clips=True))
+
+
+@on_threads(3)
+def test_idle_ranks_of_a_fused_optimizer_get_the_clipped_gradients(rank):
+    model, optimizer = wrapped()
+    with model.join():
+        loop(model, optimizer, LENGTHS[rank], clips=True)
+    assert_weights(model, alone(clips=True))
+
+
+@on_threads(2)
+def test_a_zero_redundancy_optimizer_that_is_left_out(rank):
+    model = DistributedDataParallel(Net(rank))
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    with pytest.raises(UsageError, match=r"Join\(\[model, zero"), model.join():
+        train(model, zero, range(1 + rank))
 
 
 @on_threads(3)

@@ -33,78 +33,7 @@ def test_ranks_with_different_models_are_told_where(rank):
         DistributedDataParallel(net)
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda params: nn.utils.clip_grad_norm_(params, 1e-3),
-        lambda params: nn.utils.clip_grad_value_(params, 1e3),
-        lambda params: params[0].grad.data.mul_(2),
-        lambda params: setattr(params[1], "grad", None),
-    ],
-)
-@on_threads(2)
-def test_editing_a_gradient_before_a_fused_step(rank, edit):
-    model, optimizer = wrapped()
-    loss_of(model(share(0))).backward()
-    edit(list(model.parameters()))
-    with pytest.raises(UsageError, match="max_grad_norm"):
-        optimizer.step()
-    optimizer.zero_grad()
-    train(model, optimizer, range(1))
-    assert_weights(model, trained_alone(range(1))[0])
-
-
-@on_threads(2)
-def test_the_stock_scaler_and_unscaling(rank):
-    model, optimizer = wrapped()
-    stock, ours = torch.amp.GradScaler("cpu"), costep.GradScaler()
-    loss = loss_of(model(share(0))) * (torch.inf if rank else 1)
-    ours.scale(stock.scale(loss)).backward()
-    with pytest.raises(UsageError, match="max_grad_norm"):
-        ours.unscale_(optimizer)
-    with pytest.raises(UsageError, match=r"costep\.GradScaler"):
-        stock.step(optimizer)
-    assert_weights(model, Net(0))
-    optimizer.zero_grad()
-    ours.scale(loss_of(model(share(0)))).backward()
-    ours.step(optimizer)
-    assert_weights(model, trained_alone(range(1))[0])
-
-
-@on_threads(2)
-def test_another_optimizer_on_fused_parameters(rank):
-    model, _ = wrapped()
-    other = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.raises(UsageError, match="unfuse_optimizer"):
-        train(model, other, range(2))
-
-
-@pytest.mark.parametrize("in_place", [0, 2])
-@on_threads(2)
-def test_sgd_by_hand_on_fused_parameters(rank, in_place):
-    model, _ = wrapped()
-    loss_of(model(share(0))).backward()
-    trained = [p for p in model.parameters() if p.grad is not None]
-    for param in trained[:in_place]:
-        param.detach().sub_(0.1 * param.grad)
-    for param in trained[in_place:]:
-        param.data = param.data - 0.1 * param.grad
-    model.zero_grad()
-    with pytest.raises(UsageError, match="unfuse_optimizer"):
-        loss_of(model(share(1))).backward()
-
-
-@on_threads(2)
-def test_replacing_the_data_of_a_fused_gradient(rank):
-    model, optimizer = wrapped()
-    loss_of(model(share(0))).backward()
-    grad = model.module.gain.grad
-    grad.data = grad.data * 0.1
-    with pytest.raises(UsageError, match="gradient of 'gain' was changed"):
-        optimizer.step()
-
-
-@pytest.mark.parametrize("mode", ["averaged", "fused"])
+@pytest.mark.parametrize("mode", ["averaged", "fused", "sharded"])
 def test_uneven_inputs_without_join(mode):
     def run(rank):
         model, optimizer = wrapped(mode)
@@ -123,9 +52,9 @@ def test_what_cannot_be_fused(rank):
         model.unfuse_optimizer(optimizer)
     model.register_comm_hook(None, halving_hook)
     with pytest.raises(UsageError, match="bf16_compress_hook"):
-        model.fuse_optimizer(optimizer)
+        model.fuse_optimizer(optimizer, shard_gradients=True)
 
-    model, optimizer = wrapped()
+    model, optimizer = wrapped("sharded")
     with pytest.raises(UsageError, match="bf16_compress_hook"):
         model.register_comm_hook(None, halving_hook)
     with pytest.raises(UsageError, match="fused with"):

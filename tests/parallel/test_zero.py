@@ -147,30 +147,44 @@ def test_an_overlapped_optimizer_need_not_be_kept(rank):
 
 
 @on_threads(2)
-def test_earlier_views_follow_the_weights(rank, backend, device):
-    if device != "cpu":
-        pytest.skip("only the CPU's parameters move")
+def test_earlier_views_follow_the_weights(rank, backend):
     model = DistributedDataParallel(Net(rank))
     views = model.module.state_dict()
-    array = model.module.first.bias.detach().numpy()
-    before = array.copy()
     zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     train(model, zero, range(2))
     for name, weight in model.module.state_dict().items():
-        assert torch.equal(views[name], weight) == (name != "first.bias")
-    assert (array == before).all()  # which keeps its memory
+        assert torch.equal(views[name], weight)
 
 
+@pytest.mark.parametrize("shards", [False, True])
 @on_threads(2)
-def test_it_can_be_fused_for_a_while(rank):
+def test_it_can_be_fused_for_a_while(rank, shards):
     model, zero = sharded(costep.optim.AdamW)
     train(model, zero, [0])
-    model.fuse_optimizer(zero)
+    model.fuse_optimizer(zero, shard_gradients=shards)
     train(model, zero, [1])
     model.unfuse_optimizer(zero)
     train(model, zero, [2])
-    assert not zero.state
+    assert zero.state[model.module.mix]["exp_avg"].numel() < 17 * 17 * 0.6
     assert_weights(model, trained_alone(range(3))[0])
+
+
+@on_threads(3)
+def test_a_ranks_own_state_can_be_edited(rank, backend, kind):
+    def run(net, optimizer, state, data):
+        train(net, optimizer, range(2), data)
+        for each in state().values():
+            each["exp_avg"].mul_(3)
+            each["exp_avg_sq"] = each["exp_avg_sq"] + 1
+        train(net, optimizer, range(2, 4), data)
+        state().clear()
+        train(net, optimizer, range(4, 6), data)
+
+    model, zero = sharded(kind)
+    run(model, zero, lambda: zero.optim.state, share)
+    expected, alone = trained_alone([])
+    run(expected, alone, lambda: alone.state, batch)
+    assert_weights(model, expected)
 
 
 @on_threads(2)

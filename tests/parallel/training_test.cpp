@@ -96,9 +96,9 @@ TEST(Training, EightMicroBatchesMakeOneUpdate) {
   });
 }
 
-TEST(Training, AFusedStepAccumulatesSkipsAndFlushes) {
+TEST(Training, AShardedStepAccumulatesSkipsAndFlushes) {
   on_each_backend(2, [](Group world) {
-    Replica replica(world, Mode::kFused);
+    Replica replica(world, Mode::kSharded);
     Reference reference;
     replica.backward(9);
     replica.optimizer.zero_grad(/*set_to_none=*/false);
@@ -118,7 +118,7 @@ TEST(Training, AFusedStepAccumulatesSkipsAndFlushes) {
 
 TEST(Training, ClipsByTheGlobalNormAndAgreesOnOverflow) {
   on_each_backend(3, [](Group world) {
-    Replica replica(world, Mode::kFused, {.max_grad_norm = 0.05});
+    Replica replica(world, Mode::kSharded, {.max_grad_norm = 0.05});
     Reference reference;
     const auto scaled_step = [&](int step, double factor) {
       (loss_of(replica.ddp(share_of(batch(step), world))) * factor).backward();

@@ -37,7 +37,9 @@ def train_beside_one_process(rank, size):
         assert all(param.grad is None for param in model.parameters())
         assert_weights(model, expected)
 
-    model.fuse_optimizer(costep.optim.SGD(model.parameters()))
+    model.fuse_optimizer(
+        costep.optim.SGD(model.parameters()), shard_gradients=True
+    )
     with (
         autograd.context() as context_id,
         pytest.raises(costep.UsageError, match="a fused optimizer"),

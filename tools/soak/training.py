@@ -14,7 +14,14 @@ from costep import autograd, averaging, optim, rpc
 from . import reference
 from .reference import OPTIONS, PERIOD, WARM_UP
 
-SYNCHRONOUS = ("DDP", "in backward", "fused", "fused in backward", "ZeRO")
+SYNCHRONOUS = (
+    "DDP",
+    "in backward",
+    "fused",
+    "fused, sharded",
+    "fused in backward",
+    "ZeRO",
+)
 LOCAL_SGD = ("post-local", "hierarchical", "DiLoCo")
 ON_THE_OWNER = "on the owner"
 PLACEMENTS = (*SYNCHRONOUS, *LOCAL_SGD, ON_THE_OWNER)
@@ -70,7 +77,9 @@ def place(
     elif placement != "in backward":
         optimizer = optim.AdamW(params, **OPTIONS)
     if placement.startswith("fused"):
-        ddp.fuse_optimizer(optimizer, in_backward=placement != "fused")
+        ddp.fuse_optimizer(
+            optimizer, "backward" in placement, "sharded" in placement
+        )
     if placement == "post-local":
         periodic = averaging.PeriodicModelAverager(PERIOD, WARM_UP)
         optimizer = averaging.post_local_sgd(

@@ -33,8 +33,8 @@ class PostLocalSGDOptimizer {
     checkpoint::Value averager;
   };
 
-  /// Keeps `optimizer` alive, and refuses one that is fused, now or at any
-  /// later averaging.
+  /// Keeps `optimizer` alive, and refuses one whose state is divided among all
+  /// ranks, now or at any later step.
   PostLocalSGDOptimizer(Optimizer& optimizer,
                         std::shared_ptr<ModelAverager> averager,
                         const PostLocalSGDOptimizerOptions& options = {});
@@ -77,11 +77,11 @@ class PostLocalSGDOptimizer {
                         PostLocalSGDOptimizerOptions options);
 
   Optimizer& ours(const char* purpose) const;
-  ExtraTensors extras() const;
-  void check_if_due() const;
+  void require_local_update() const;
   void advance();
-  void with_exact_weights(
-      const std::function<void(at::TensorList)>& average) const;
+
+  using Method = void (ModelAverager::*)(at::TensorList, const ExtraTensors&);
+  void average(Method method) const;
 
   std::unique_ptr<Optimizer> ours_;
   torch::optim::Optimizer* theirs_ = nullptr;
@@ -90,9 +90,6 @@ class PostLocalSGDOptimizer {
 };
 
 namespace detail {
-
-/// Refuses an optimizer whose update is shared out among the ranks.
-void require_local_update(OptimizerCore& core);
 
 /// Refuses a `model` with a trainable parameter that is not `optimized`.
 void require_whole_model(

@@ -89,7 +89,8 @@ class Optimizer {
   /// Sets the learning rate of every group.
   void set_lr(double lr);
 
-  /// A copy of the options and state. Sharded state must be consolidated first.
+  /// A copy of the options and state. With ZeroRedundancyOptimizer or
+  /// `shard_gradients`, the state must be consolidated first.
   OptimizerState state_dict() const;
 
   /// Copies in a whole state. Its options replace the present ones.

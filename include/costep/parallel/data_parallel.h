@@ -76,15 +76,15 @@ class DistributedDataParallel {
   void train(bool on = true) { module_->train(on); }
   void eval() { module_->eval(); }
 
-  /// Moves the optimizer's update into the reduction, for as long as the
-  /// optimizer lives: each rank averages, updates and publishes its own shard,
-  /// and keeps only that shard's state. Every rank calls this, and each step().
-  /// `.grad` then holds this rank's own gradient, and must not be edited.
+  /// Shares out the optimizer's update, for as long as the optimizer lives:
+  /// each rank of a host updates a shard of every parameter, and keeps only
+  /// that shard's state. By default the results are those of an ordinary step,
+  /// bit for bit. Every rank calls this, and each step().
   void fuse_optimizer(Optimizer& optimizer, const FuseOptions& options = {}) {
     replica_.fuse_optimizer(optimizer, options);
   }
 
-  /// Undoes that, between steps, and leaves the whole state on every rank.
+  /// Undoes that, and leaves the whole state on every rank.
   void unfuse_optimizer(Optimizer& optimizer) {
     replica_.unfuse_optimizer(optimizer);
   }
@@ -93,7 +93,7 @@ class DistributedDataParallel {
   void set_broadcast_buffers(bool on) { replica_.set_broadcast_buffers(on); }
 
   /// Replaces the averaging, once and on every rank. Of all hooks, only
-  /// bf16_compress_hook and fp16_compress_hook go with fuse_optimizer().
+  /// bf16_compress_hook and fp16_compress_hook go with `shard_gradients`.
   void register_comm_hook(CommHook hook) {
     replica_.register_comm_hook(std::move(hook));
   }

@@ -29,10 +29,16 @@ struct DataParallelOptions {
 
 /// The options of fuse_optimizer().
 struct FuseOptions {
-  /// Updates bucket by bucket while backward() runs, and leaves no `.grad`.
-  /// step() must still follow. Accumulate under no_sync(), and set the rate
-  /// before backward(); clipping and loss scaling are refused.
+  /// Updates bucket by bucket while backward() runs, which implies
+  /// `shard_gradients`. step() must still follow. Accumulate under no_sync(),
+  /// and set the rate before backward(); clipping and loss scaling are refused.
   bool in_backward = false;
+
+  /// Reduce-scatters the gradients, and divides the state among all ranks. No
+  /// rank then has the whole average, so any use of the values in `.grad`
+  /// throws. Clip with `max_grad_norm`; state_dict() needs
+  /// consolidate_state_dict() first.
+  bool shard_gradients = false;
 };
 
 /// The options of join().

@@ -9,21 +9,23 @@ namespace costep {
 
 namespace detail {
 
-/// Shards the state of `core` by element over the ranks of `channel`, all of
-/// which call this. Gradients are taken from `.grad`, as averaged already.
-void shard_state(OptimizerCore& core, const Group& channel);
+class Joiner;
+class ShardedUpdate;
 
 /// Gives each tensor to one rank, so that all hold about as many bytes.
 class TensorOwners {
  public:
   /// Every rank calls this, and add().
-  explicit TensorOwners(const Group& group) : channel_(group.duplicate()) {}
+  explicit TensorOwners(const Group& group);
+
+  const std::shared_ptr<Joiner>& joiner() const { return joiner_; }
 
   /// Shares out more tensors, and returns the owner of each.
   std::vector<int> add(const std::vector<at::Tensor>& params);
 
-  /// Refuses if a rank has run out of inputs in a join().
-  void begin_step() const;
+  /// If ranks have run out of inputs in a join, gives them the gradients, and
+  /// returns the rank that those came from. Refuses if they cannot follow.
+  std::optional<int> begin_step() const;
 
   /// Drops the `.grad` of every tensor, or fills it with zeros.
   void zero_grad(bool set_to_none) const;
@@ -32,9 +34,9 @@ class TensorOwners {
   void publish() const;
 
  private:
-  Group channel_;
-  std::vector<std::vector<at::Tensor>> owned_{
-      static_cast<std::size_t>(channel_.size())};
+  std::shared_ptr<Joiner> joiner_;
+  std::shared_ptr<ShardedUpdate> update_;
+  std::vector<at::Tensor> params_;
 };
 
 }  // namespace detail
@@ -104,13 +106,6 @@ class ZeroRedundancyOptimizer<Optimizer> : public Optimizer {
   ZeroRedundancyOptimizer(std::vector<at::Tensor> params, const Group& group,
                           AnyRule rule, const OptimizerOptions& options = {});
   ZeroRedundancyOptimizer(std::vector<ParamGroup> groups, const Group& group);
-
-  /// Adds parameters, and divides the state anew. The base's method refuses.
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
-  void add_param_group(ParamGroup group);
-
- private:
-  Group channel_;
 };
 
 ZeroRedundancyOptimizer(std::vector<at::Tensor>, const Group&, AnyRule,

@@ -6,11 +6,9 @@
 #include "bindings/checkpoint/convert.h"
 #include "bindings/common.h"
 #include "costep/averaging/diloco.h"
+#include "costep/averaging/exact_tensors.h"
 #include "costep/averaging/hook.h"
-#include "costep/averaging/optimizer.h"
-#include "costep/averaging/stand_in.h"
 #include "costep/comm/c10d/torch_work.h"
-#include "costep/optim/core.h"
 
 namespace costep::python {
 namespace {
@@ -19,7 +17,6 @@ using NoGil = py::call_guard<py::gil_scoped_release>;
 using Tensors = std::vector<at::Tensor>;
 using checkpoint::Value;
 using detail::HookSchedule;
-using detail::StandIn;
 
 /// Both ends of an averager's life may wait for thread ranks that need the GIL.
 template <class Averager>
@@ -73,14 +70,14 @@ void bind_averager(py::module_& module) {
 
 void bind_optimizer(py::module_& module) {
   module.def("require_local_update", &detail::require_local_update, NoGil());
-  py::class_<StandIn>(module, "StandIn")
-      .def(py::init(
-          [](const at::Tensor& param, const std::optional<at::Tensor>& master) {
-            const py::gil_scoped_release no_gil;
-            return StandIn(param, master.value_or(at::Tensor()));
-          }))
-      .def_property_readonly("tensor", &StandIn::tensor)
-      .def("write_back", &StandIn::write_back, NoGil());
+  module.def("average_exactly", [](detail::OptimizerCore& core, bool moments,
+                                   const py::function& average) {
+    const py::gil_scoped_release no_gil;
+    detail::average_exactly(core, moments, [&](const auto&... tensors) {
+      const py::gil_scoped_acquire gil;
+      average(tensors...);
+    });
+  });
 }
 
 void bind_schedules(py::module_& module) {

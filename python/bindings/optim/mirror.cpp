@@ -33,15 +33,26 @@ void walk_states(const py::dict& states, const auto& visit) {
   }
 }
 
-/// The attribute `state`, which must not be converted: that would copy it.
+/// What is behind the property `state`. To convert it would copy it.
 py::dict states_of(py::handle source) {
-  py::object states = source.attr("state");
+  py::object states = source.attr("__dict__")["state"];
   if (PyDict_Check(states.ptr()) == 0) {
     detail::refuse("optimizer.state must be a dict, not ",
                    Py_TYPE(states.ptr())->tp_name);
   }
   return states;
 }
+
+/// Whether anything but the optimizer refers to its dicts of state.
+bool has_held_dict(py::handle source) {
+  const py::dict states = states_of(source);
+  return states.ref_count() > 2 ||
+         std::any_of(states.begin(), states.end(), [](const auto& item) {
+           return item.second.ref_count() > 1;
+         });
+}
+
+using View = detail::Placement::View;
 
 }  // namespace
 
@@ -61,28 +72,31 @@ void Mirror::pull_params(py::handle source) {
   const py::list groups = source.attr("param_groups");
   const auto walk = [&](const auto& visit) { walk_groups(groups, visit); };
   if (!is_unchanged(groups_seen_, walk)) {
-    read_groups(groups);
+    read_groups(source, groups);
     groups_seen_ = snapshot_of(walk);
     params_.assign(groups_seen_.begin(), groups_seen_.end());
     std::erase_if(params_, [](py::handle object) { return object.is_none(); });
     states_seen_.clear();
+    if (core().placement) {
+      pull_state(source);
+    }
   }
 }
 
-void Mirror::read_groups(const py::list& groups) {
-  if (core().placement) {
-    detail::refuse("this optimizer is ", core().placement->description(),
-                   ", so its parameters cannot change");
+void Mirror::read_groups(py::handle source, const py::list& groups) {
+  if (core().view() == View::kOnDemand) {
+    show_state(source);  // while its parameters are known
   }
   std::vector<ParamGroup> read;
-  std::size_t count = 0;
   for (const py::handle dict : groups) {
     read.push_back(reader_.params_from(dict));
-    count += read.back().params.size();
   }
-  detail::check_groups(read);
-  core().groups = std::move(read);
-  core().states.assign(count, {});
+  {
+    const py::gil_scoped_release released;  // a placement may wait for peers
+    core().set_groups(std::move(read));
+  }
+  core().states.assign(core().states.size(), {});
+  loans_.reset();
   known_options_.assign(groups.size(), {});
   swappable_ = py::module_::import("torch.__future__")
                    .attr("get_swap_module_params_on_conversion")()
@@ -110,23 +124,30 @@ void Mirror::pull(py::handle source) {
   for (std::size_t g = 0; g < groups.size(); ++g) {
     reader_.read(groups[g], core().groups.at(g), known_options_.at(g));
   }
-  // Sharded state can be edited while it is consolidated.
-  if (const auto& placement = core().placement;
-      pull_state(source) && placement && placement->shards_state() &&
-      placement->is_consolidated()) {
-    placement->adopt_state(core());
+  pull_state(source);
+  loans_.reset();
+  if (core().view() == View::kLent) {
+    loans_.emplace(core());
   }
 }
 
-bool Mirror::pull_state(py::handle source) {
+void Mirror::pull_state(py::handle source) {
   const py::dict states = states_of(source);
   const auto walk = [&](const auto& visit) { walk_states(states, visit); };
-  if (is_unchanged(states_seen_, walk)) {
-    return false;
+  if (!is_unchanged(states_seen_, walk)) {
+    read_states(states);
+    states_seen_ = snapshot_of(walk);
   }
-  read_states(states);
-  states_seen_ = snapshot_of(walk);
-  return true;
+}
+
+void Mirror::show_state(py::handle source) {
+  const auto held = lock();
+  if (core().view() == View::kOnDemand || core().view() == View::kHidden) {
+    core().require_whole_state();
+  }
+  if (core().placement) {
+    publish(source);
+  }
 }
 
 detail::ParamState Mirror::state_from(py::handle dict, const ParamGroup& group,
@@ -157,22 +178,31 @@ void Mirror::publish(py::handle source) {
   if (std::ranges::none_of(core().states, &detail::ParamState::renewed)) {
     return;
   }
-  const py::dict states = states_of(source);
+  write_states(states_of(source));
+  if (loans_ && core().view() == View::kOnDemand) {
+    const Loans loans = *std::exchange(loans_, std::nullopt);
+    if (has_held_dict(source) || loans.any_is_held(core())) {
+      core().require_whole_state();
+      loans.renew(core());
+      write_states(states_of(source));
+    }
+  }
+}
+
+void Mirror::write_states(const py::dict& states) {
+  states_seen_.clear();
   core().for_each_param(
       [&](const ParamGroup& group, std::size_t index, const at::Tensor&) {
         if (detail::ParamState& state = core().states[index]; state.renewed) {
-          const detail::ErasedRule& rule = group.rule.erased();
-          if (state.named(rule).empty()) {
-            // Not emptied, since the result of state_dict() shares the dict.
-            states.attr("pop")(params_[index], py::none());
-          } else {
-            write_state(rule, state,
-                        states.attr("setdefault")(params_[index], py::dict()));
+          const py::dict dict =
+              states.attr("setdefault")(params_[index], py::dict());
+          write_state(group.rule.erased(), state, dict);
+          if (dict.empty() && dict.ref_count() == 2) {
+            states.attr("pop")(params_[index]);
           }
           state.renewed = false;
         }
       });
-  states_seen_.clear();
 }
 
 void Mirror::step_param(py::handle source, const py::dict& options,

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings/optim/convert.h"
+#include "bindings/optim/loans.h"
 #include "bindings/snapshot.h"
 #include "costep/optim/core.h"
 #include "costep/optim/optimizer.h"
@@ -33,11 +34,14 @@ class Mirror {
   /// Brings parameters, options and state up to date with `source`.
   void pull(py::handle source);
 
-  /// Brings the state alone up to date, and returns whether it had changed.
-  bool pull_state(py::handle source);
+  /// Brings the state alone up to date.
+  void pull_state(py::handle source);
 
   /// Puts new state into `source`.
   void publish(py::handle source);
+
+  /// Makes `state` fit for the user's eyes, or refuses.
+  void show_state(py::handle source);
 
   /// Updates parameter number `index`, of the group `options`, and reads
   /// nothing of the others. It is for an optimizer without a placement.
@@ -56,7 +60,8 @@ class Mirror {
   }
 
  private:
-  void read_groups(const py::list& groups);
+  void read_groups(py::handle source, const py::list& groups);
+  void write_states(const py::dict& states);
   void read_states(const py::dict& states);
   detail::ParamState state_from(py::handle dict, const ParamGroup& group,
                                 std::size_t index) const;
@@ -69,6 +74,7 @@ class Mirror {
   std::vector<py::handle> params_;  // owned by groups_seen_
   Snapshot groups_seen_;
   Snapshot states_seen_;
+  std::optional<Loans> loans_;
   bool swappable_ = false;
 };
 

@@ -91,10 +91,16 @@ const char* placement(Mirror& mirror) {
   return placement ? placement->description() : nullptr;
 }
 
-bool is_fused(Mirror& mirror) {
+bool seals_gradients(Mirror& mirror) {
   const auto lock = mirror.lock();
-  const auto& placement = mirror.core().placement;
-  return placement && placement->reduces_gradients();
+  return mirror.core().seals_gradients();
+}
+
+/// Whether the state is divided among all ranks.
+bool is_divided(Mirror& mirror) {
+  const auto lock = mirror.lock();
+  return mirror.core().seals_gradients() ||
+         mirror.core().is(detail::Placement::Kind::kZero);
 }
 
 void require_whole_state(Mirror& mirror) {
@@ -115,7 +121,7 @@ void adopt_state(Mirror& mirror, py::handle source) {
   mirror.forget();
   if (const auto& placement = mirror.core().placement) {
     mirror.pull_state(source);
-    placement->adopt_state(mirror.core());
+    placement->adopt_state(mirror.core(), /*whole=*/true);
   }
 }
 
@@ -209,7 +215,9 @@ PYBIND11_MODULE(_optim, module) {
       .def("publish", &publish)
       .def("core", &core)
       .def("placement", &placement)
-      .def("is_fused", &is_fused)
+      .def("seals_gradients", &seals_gradients)
+      .def("is_divided", &is_divided)
+      .def("show_state", &Mirror::show_state)
       .def("require_whole_state", &require_whole_state)
       .def("consolidate", &consolidate)
       .def("adopt_state", &adopt_state)

@@ -10,7 +10,6 @@
 #include "costep/detail/parallel/replica.h"
 #include "costep/parallel/ddp/reducer.h"
 #include "costep/parallel/sharding/fuse.h"
-#include "costep/parallel/sharding/sharded.h"
 #include "costep/parallel/zero.h"
 
 namespace costep::python {
@@ -76,14 +75,21 @@ void set_hook(Replica& replica, py::object start) {
 }
 
 void fuse(const std::shared_ptr<detail::Reducer>& reducer, const Core& core,
-          detail::Timing timing, py::object before, py::object after) {
+          detail::Timing timing, bool shard_gradients, py::object before,
+          py::object after) {
   const detail::Fusion fusion{
       core,
       timing,
+      shard_gradients,
       1,
       {callback_of(std::move(before)), callback_of(std::move(after))}};
   const py::gil_scoped_release no_gil;
   detail::fuse(reducer, fusion);
+}
+
+void set_join(detail::Joiner& joiner, bool enabled, bool divide,
+              py::object notify) {
+  joiner.options = {enabled, divide, callback_of(std::move(notify))};
 }
 
 void bind_reducer(py::module_& module) {
@@ -95,24 +101,17 @@ void bind_reducer(py::module_& module) {
   py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer",
                                                 py::dynamic_attr())
       .def("fuse", &fuse)
-      .def(
-          "unfuse",
-          [](const Reducer& reducer, const Core& core) {
-            detail::unfuse(reducer, *core);
-          },
-          NoGil())
+      .def("unfuse", &detail::unfuse, NoGil())
       .def("compress", [](Reducer& reducer,
                           at::ScalarType dtype) { reducer.compress(dtype); })
       .def("suspend", &Reducer::suspend)
       .def("set_broadcast_buffers", &Reducer::set_broadcast_buffers)
-      .def("set_join_state",
+      .def("set_join",
            [](Reducer& reducer, bool enabled, bool divide, py::object notify) {
-             reducer.join_state() = {enabled, divide,
-                                     callback_of(std::move(notify))};
-           })
-      .def("shadow", [](Reducer& reducer) { reducer.shadow(); }, NoGil());
-  module.def("reducer_of", [](const at::Tensor& param) {
-    return std::dynamic_pointer_cast<Reducer>(detail::listener_of(param));
+             set_join(reducer.joiner(), enabled, divide, std::move(notify));
+           });
+  module.def("wrapper_of", [](const std::vector<at::Tensor>& params) {
+    return detail::wrapper_of(params);
   });
 }
 
@@ -130,23 +129,27 @@ void bind_replica(py::module_& module) {
       .def_property_readonly("reducer", &Replica::reducer)
       .def("before_forward", &Replica::before_forward)
       .def("set_hook", &set_hook)
+      .def("follow", &Replica::follow, NoGil())
       .def("end_join", &Replica::end_join, NoGil());
 }
 
 void bind_zero(py::module_& module) {
+  using detail::Joiner;
   using detail::TensorOwners;
-  module.def("duplicate", &Group::duplicate, NoGil());
+  py::class_<Joiner, std::shared_ptr<Joiner>>(module, "Joiner")
+      .def("set_join", &set_join)
+      .def("set_step",
+           [](const std::shared_ptr<Joiner>& self, py::object step) {
+             self->enrol(self.get(), "step()", self,
+                         callback_of(std::move(step)));
+           })
+      .def("follow", &Joiner::follow, NoGil());
   module.def(
-      "shard",
-      [](const Core& core, const Group& channel) {
-        detail::shard_state(*core, channel);
-      },
-      NoGil());
-  module.def(
-      "unshard",
-      [](const Core& core) {
-        const std::scoped_lock lock(core->mutex);
-        detail::unshard(*core);
+      "place_zero",
+      [](detail::OptimizerCore& core, const Group& group) {
+        auto joiner = std::make_shared<Joiner>(group.duplicate());
+        detail::place_zero(core, joiner);
+        return joiner;
       },
       NoGil());
   py::class_<TensorOwners>(module, "TensorOwners")
@@ -154,6 +157,8 @@ void bind_zero(py::module_& module) {
         const py::gil_scoped_release no_gil;
         return std::make_unique<TensorOwners>(group);
       }))
+      .def_property_readonly("joiner", &TensorOwners::joiner)
+      .def("begin_step", &TensorOwners::begin_step, NoGil())
       .def("add", &TensorOwners::add, NoGil())
       .def("publish", &TensorOwners::publish, NoGil());
 }

@@ -6,6 +6,7 @@
 #include "bindings/checkpoint/convert.h"
 #include "bindings/rpc/values.h"
 #include "bindings/rpc/worker.h"
+#include "costep/optim/operands.h"
 #include "costep/rpc/autograd.h"
 #include "costep/rpc/autograd/backward.h"
 #include "costep/rpc/optim/owners.h"
@@ -53,15 +54,34 @@ class PythonOptimizer final : public OwnedOptimizer {
     return list;
   }
 
-  double measure(const Settings& settings, const Tensors& grads) override {
+  /// Hands over the options, and returns each parameter's max_grad_norm.
+  std::vector<std::optional<double>> configure(const Settings& settings) {
     const py::gil_scoped_acquire gil;
-    return object_->attr("measure")(pickles(settings), grads).cast<double>();
+    return object_->attr("configure")(pickles(settings))
+        .cast<std::vector<std::optional<double>>>();
+  }
+
+  double measure(const Settings& settings, const Tensors& grads) override {
+    Tensors clipped;
+    for (std::size_t i = 0; const auto& limit : configure(settings)) {
+      if (const at::Tensor& grad = grads.at(i++); limit && grad.defined()) {
+        clipped.push_back(grad.is_sparse() ? grad.coalesce() : grad);
+      }
+    }
+    return detail::squared_norm_any({}, clipped, 1);
   }
 
   void apply(const Settings& settings, const Tensors& grads,
              std::optional<double> grad_norm) override {
+    Tensors clipped = grads;
+    for (std::size_t i = 0; const auto& limit : configure(settings)) {
+      if (at::Tensor& grad = clipped.at(i++);
+          limit && grad_norm && grad.defined()) {
+        grad = grad.mul(kernels::Scaling{*limit}.factor({.norm = *grad_norm}));
+      }
+    }
     const py::gil_scoped_acquire gil;
-    object_->attr("apply")(pickles(settings), grads, grad_norm);
+    object_->attr("apply")(clipped);
   }
 
   std::vector<NamedTensors> copy_state() override {

@@ -7,7 +7,10 @@ from costep.optim._optimizer import Optimizer
 
 
 def fuse(
-    reducer: _parallel.Reducer, optimizer: Optimizer, timing: _parallel.Timing
+    reducer: _parallel.Reducer,
+    optimizer: Optimizer,
+    timing: _parallel.Timing,
+    shard_gradients: bool = False,
 ) -> None:
     """The optimizer owns the fusion, so the callbacks must not own it."""
     reference = weakref.ref(optimizer)
@@ -22,7 +25,7 @@ def fuse(
             source._opt_called = True  # what schedulers ask about
 
     core = optimizer._mirror.core(optimizer)
-    reducer.fuse(core, timing, before_update, after_update)
+    reducer.fuse(core, timing, shard_gradients, before_update, after_update)
     # The garbage collector must not end the fusing on one rank only.
     reducer.fused.append(optimizer)
     optimizer._mirror.publish(optimizer)

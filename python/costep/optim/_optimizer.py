@@ -18,7 +18,6 @@ from torch.optim.optimizer import (
 
 from costep import _optim
 from costep._errors import UsageError
-from costep.optim._scaling import forget_scaling
 
 _Loss = TypeVar("_Loss")
 
@@ -50,7 +49,7 @@ class Optimizer(torch.optim.Optimizer):
     _result = _optim.Result()
     _places: Mapping[int, tuple[int, int, int]] = {}
 
-    # For costep's GradScaler and a fused step.
+    # For costep's GradScaler and sharded gradients.
     _loss_scale: float | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
@@ -86,6 +85,22 @@ class Optimizer(torch.optim.Optimizer):
         return _optim.Mirror(self._rule)
 
     @property
+    def state(self) -> Any:
+        """Each parameter's state, which may be edited, as in `torch.optim`.
+
+        A fused optimizer first reads all of it from its peers' memory. Under
+        ZeRO it is this rank's part, and with `shard_gradients` it must have
+        been consolidated.
+        """
+        self._mirror.show_state(self)
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._mirror.show_state(self)
+        vars(self)["state"] = state
+
+    @property
     def grad_norm(self) -> float | None:
         """The norm before clipping in the last step. It may wait for a GPU."""
         return self._result.wait()[0]
@@ -98,9 +113,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         # GradScaler refuses to unscale float16 gradients itself. Otherwise it
         # may, since some trainers will not clip for an optimizer that unscales.
-        return self._mirror.is_fused() or any(
-            group.get("master_weights") for group in self.param_groups
-        )
+        return any(group.get("master_weights") for group in self.param_groups)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -121,13 +134,6 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         # GradScaler sets these two for the length of its call.
         found_inf = getattr(self, "found_inf", None)
-        if found_inf is not None and self._mirror.is_fused():
-            forget_scaling(self)
-            raise UsageError(
-                "torch.amp.GradScaler sees only this rank's gradients, so the "
-                "ranks of a fused optimizer could disagree on an overflow; use "
-                "costep.GradScaler"
-            )
         if found_inf is not None:  # a plain 0 if there are no gradients
             found_inf = torch.as_tensor(found_inf)
         self._result = self._mirror.step(
@@ -198,14 +204,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with options that replace the optimizer's own."""
-        if placement := self._mirror.placement():
-            raise UsageError(
-                f"this optimizer is {placement}, so its parameters cannot "
-                "change"
-            )
         super().add_param_group(param_group)
         try:
             _optim.check_groups(self._rule, self.param_groups[-1:])
+            if self._mirror.placement():
+                self._mirror.core(self)  # which tells it, and it may refuse
         except Exception:
             self.param_groups.pop()
             raise
@@ -214,18 +217,21 @@ class Optimizer(torch.optim.Optimizer):
         """Gather sharded state on rank `to`, or on every rank.
 
         All ranks call this. `state` and `state_dict()` are then whole until
-        the next step. Does nothing to state that is not sharded.
+        the next step. Only ZeRO and `shard_gradients` need it.
         """
         self._mirror.consolidate(self, to)
 
     def state_dict(self) -> StateDict:
         """The options and state, in the format of `torch.optim`.
 
-        Sharded state must be consolidated first.
+        With ZeRO or `shard_gradients`, it must be consolidated first.
         """
         self._mirror.require_whole_state()
         self._mirror.publish(self)
-        return super().state_dict()
+        saved = super().state_dict()
+        if self._mirror.is_divided():  # the next step puts shards in its dicts
+            saved["state"] = {k: dict(v) for k, v in saved["state"].items()}
+        return saved
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Copy in a state of this optimizer or of its twin in `torch.optim`.
@@ -237,7 +243,6 @@ class Optimizer(torch.optim.Optimizer):
         # As the last hook it sees what the user's hooks made of the state.
         with self.register_load_state_dict_pre_hook(_restore):
             super().load_state_dict(state_dict)
-        self._mirror.adopt_state(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._mirror.require_whole_state()
@@ -245,9 +250,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for param, value in self.state.items():
+        own = vars(self)["state"]
+        for param, value in own.items():
             if isinstance(value, _Restored):
-                self.state[param] = value.state
+                own[param] = value.state
+        self._mirror.adopt_state(self)
 
 
 def _options(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from costep.optim._optimizer import Optimizer, params_of
 from costep.optim._post_local_registry import registry
 from costep.optim._post_local_tensors import (
     buffers_by_name,
-    exact_groups,
     moments_by_name,
 )
 from costep.optim._scaling import handed_on, scaling_of
@@ -107,16 +107,12 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
 
         A step that a `GradScaler` skips still counts, and joins its averaging.
         """
-        due = getattr(self.averager, "is_due", lambda: True)()
-        if due:
-            self._require_local_update()
+        self._require_local_update()
         loss = self._step_inner(closure)
-        if not due:
+        if getattr(self.averager, "is_due", lambda: True)():
+            self._average(self.averager.average_parameters)
+        else:
             self.averager.average_parameters(self.param_groups)
-            return loss
-        extras = {"extras": self._extras()} if self._has_extras else {}
-        with exact_groups(self.optim) as groups:
-            self.averager.average_parameters(groups, **extras)
         return loss
 
     def synchronize(self) -> None:
@@ -125,9 +121,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
 
         own = type(self.averager)
         method = getattr(own, "synchronize", ModelAverager.synchronize)
-        extras = self._extras() if self._has_extras else None
-        with exact_groups(self.optim) as groups:
-            method(self.averager, groups, extras)
+        self._average(partial(method, self.averager))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optim.zero_grad(set_to_none=set_to_none)
@@ -214,11 +208,22 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
                 torch._foreach_mul_(grads, 1 / float(grad_scale))
         return True
 
-    def _extras(self) -> dict[str, torch.Tensor]:
-        extras = {} if self._buffers is None else buffers_by_name(self._buffers)
-        if self._average_state:
-            extras |= moments_by_name(self.optim)
-        return extras
+    def _average(self, method: Callable[..., object]) -> None:
+        def run(weights: list[torch.Tensor], extras: dict[str, Any]) -> None:
+            rest = iter(weights)
+            groups = [
+                group | {"params": [next(rest) for _ in group["params"]]}
+                for group in self.param_groups
+            ]
+            if self._buffers is not None:
+                extras |= buffers_by_name(self._buffers)
+            method(groups, **({"extras": extras} if self._has_extras else {}))
+
+        optim, moments = self.optim, self._average_state
+        if isinstance(optim, Optimizer):
+            _averaging.average_exactly(optim._mirror.core(optim), moments, run)
+        else:
+            run(params_of(optim), moments_by_name(optim) if moments else {})
 
 
 class _StepCounter:

@@ -1,5 +1,6 @@
 """An optimizer whose state is divided among the ranks."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.optim.optimizer import ParamsT, StateDict
 
-from costep import _groups
+from costep import _groups, _parallel
 from costep._errors import UsageError
+from costep.optim import _fusing
 from costep.optim._functional import native_twin_of
 from costep.optim._optimizer import Optimizer, params_of
 from costep.optim._scaling import handed_on, scaling_of
-from costep.optim._zero_parts import ByElement, ByTensor, options_of
+from costep.optim._zero_by_tensor import ByTensor
 
 
 class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
@@ -41,7 +43,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
     [1.0, 0.75, 0.5, 0.25]
 
     Attributes:
-        optim: This rank's optimizer.
+        optim: This rank's optimizer, whose `state` is this rank's part.
     """
 
     def __init__(
@@ -61,9 +63,16 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         self.rank = self.process_group.rank()
         self.world_size = self.process_group.size()
         self.parameters_as_bucket_view = parameters_as_bucket_view
-        self._parts: ByElement | ByTensor
+        self.optim: torch.optim.Optimizer
+        self._parts: Optimizer | ByTensor
         if twin := native_twin_of(optimizer_class):
-            self._parts = ByElement(self, twin, overlap_with_ddp)
+            ours = twin(self.param_groups, **defaults)
+            self._parts = self.optim = ours
+            self._joiner = _parallel.place_zero(
+                ours._mirror.core(ours), _groups.native(self.process_group)
+            )
+            if overlap_with_ddp:
+                _overlap(ours)
         elif overlap_with_ddp:
             raise UsageError(
                 "overlap_with_ddp needs a class that costep has a rule for, "
@@ -71,13 +80,31 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
             )
         else:
             self._parts = ByTensor(self, optimizer_class)
-        self.optim: torch.optim.Optimizer = self._parts.optim
+            self.optim, self._joiner = self._parts.optim, self._parts.joiner
         self.defaults = self.optim.defaults
-        self._parts.follow(self)
+        own = weakref.proxy(self)
+        self._joiner.set_step(lambda: own._parts.step())
+        self._follow()
         # A checkpoint may load this rank's optimizer directly.
-        self.optim.register_load_state_dict_post_hook(
-            lambda _: self._parts.follow(self)
-        )
+        self.optim.register_load_state_dict_post_hook(lambda _: self._follow())
+
+    def _follow(self) -> None:
+        if isinstance(self._parts, ByTensor):
+            self._parts.follow()
+        else:
+            self.param_groups = self.optim.param_groups
+
+    @property
+    def state(self) -> Any:
+        """That of `optim` for costep's rules, and otherwise empty."""
+        ours = rule_optimizer(self)
+        return ours.state if ours else vars(self)["state"]
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        vars(self)["state"] = state
+        if ours := rule_optimizer(self):
+            ours.state = state
 
     @property
     def grad_norm(self) -> float | None:
@@ -86,9 +113,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return isinstance(self._parts, ByElement) and bool(
-            self._parts.optim._step_supports_amp_scaling
-        )
+        return getattr(self._parts, "_step_supports_amp_scaling", False)
 
     def step(
         self, closure: Callable[[], Any] | None = None, **kwargs: Any
@@ -96,78 +121,49 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         """Update this rank's share, and exchange the new weights."""
         joined = self._join_config.enable  # idle ranks need gradients first
         if closure and isinstance(self._parts, ByTensor) and not joined:
-            return self._step(True, closure=closure, **kwargs)
+            return self._parts.step(closure=closure, **kwargs)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step(has_inputs=True, **kwargs)
+        with handed_on(scaling_of(self), self, self.optim):
+            self._parts.step(**kwargs)
         return loss
-
-    def _step(self, has_inputs: bool, **kwargs: Any) -> Any:
-        scaling = scaling_of(self)
-        if self._join_config.enable and not self._parts.is_fused():
-            if has_inputs:
-                Join.notify_join_context(self)
-            scaling = self._inform_idle_ranks(has_inputs, scaling)
-        with handed_on(scaling, self, self.optim):
-            return self._parts.step(self, **kwargs)
-
-    def _inform_idle_ranks(
-        self, has_inputs: bool, scaling: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Gives the ranks that are out of inputs all that the step needs."""
-        group, params = self.process_group, params_of(self)
-        busy = torch.zeros(self.world_size, device=self.join_device)
-        busy[self.rank] = has_inputs
-        dist.all_reduce(busy, group=group)
-        if busy.all():
-            return scaling
-        grads = [param.grad for param in params]
-        news: list[Any] = [options_of(self), grads, scaling]
-        if not has_inputs:
-            news = [None] * 3
-        root = dist.get_global_rank(group, int(busy.argmax()))
-        dist.broadcast_object_list(news, root, group, self.join_device)
-        if not has_inputs:
-            for own, options in zip(self.param_groups, news[0], strict=True):
-                own.update(options)
-            for param, grad in zip(params, news[1], strict=True):
-                param.grad = None if grad is None else grad.to(param.device)
-        return dict(news[2])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each `.grad`, or fill it with zeros, whoever owns it."""
-        if isinstance(self._parts, ByElement):
-            self.optim.zero_grad(set_to_none)
-        else:
-            super().zero_grad(set_to_none)
+        self._parts.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, on every rank."""
-        if hasattr(self, "_parts"):
-            self._parts.add_param_group(self, param_group)
-        else:
-            super().add_param_group(param_group)
+        getattr(self, "_parts", super()).add_param_group(param_group)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Gather the state on rank `to`, or with None on every rank.
 
         All ranks call this. It lasts until the next step.
         """
-        self._parts.consolidate(self, to)
+        self._parts.consolidate_state_dict(to)
 
     def state_dict(self) -> StateDict:
         """The whole state, once consolidated, as `optimizer_class` has it."""
-        return self._parts.state_dict(self)
+        return self._parts.state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Keep this rank's share of a whole state. Every rank calls this."""
-        self._parts.load_state_dict(self, state_dict)
+        self._parts.load_state_dict(state_dict)
 
-    def _shard_again(self) -> None:
-        assert isinstance(self._parts, ByElement)
-        self._parts.shard()
+    @property
+    def _join_config(self) -> Any:
+        return self._join
+
+    @_join_config.setter
+    def _join_config(self, config: Any) -> None:
+        self._join, own = config, weakref.proxy(self)
+        if hasattr(self, "_joiner"):
+            self._joiner.set_join(
+                bool(config.enable), True, lambda: Join.notify_join_context(own)
+            )
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """For `torch.distributed.algorithms.Join`."""
@@ -192,8 +188,18 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
 def rule_optimizer(optimizer: object) -> Optimizer | None:
     """The costep optimizer that `optimizer` is or divides, if there is one."""
     if isinstance(optimizer, ZeroRedundancyOptimizer):
-        optimizer = optimizer.optim
+        optimizer = getattr(optimizer, "_parts", None)
     return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def _overlap(optimizer: Optimizer) -> None:
+    reducer = _parallel.wrapper_of(params_of(optimizer))
+    if reducer is None:
+        raise UsageError(
+            "overlap_with_ddp needs parameters that a "
+            "costep.DistributedDataParallel has wrapped already"
+        )
+    _fusing.fuse(reducer, optimizer, _parallel.Timing.UNATTENDED)
 
 
 class _Shadow(JoinHook):
@@ -201,6 +207,8 @@ class _Shadow(JoinHook):
         self._zero = zero
 
     def main_hook(self) -> None:
-        if not self._zero._parts.is_fused():  # else the wrapper sees to it
-            self._zero._step(has_inputs=False)
-            self._zero.zero_grad()
+        zero = self._zero
+        wrapper = _parallel.wrapper_of(params_of(zero))
+        if not (wrapper and zero.optim in wrapper.fused):  # else it sees to it
+            zero._joiner.follow()
+            zero.zero_grad()

@@ -75,7 +75,7 @@ class PythonOptimizer:
     def defaults(self) -> bytes:
         return pickle.dumps(self._optimizer.defaults)
 
-    def _configure(self, settings: list[bytes]) -> list[float | None]:
+    def configure(self, settings: list[bytes]) -> list[float | None]:
         """Takes the new options, and returns each parameter's clipping norm."""
         limits = []
         for i, pickled in enumerate(settings):
@@ -88,30 +88,11 @@ class PythonOptimizer:
             limits += [limit] * len(self._groups[i])
         return limits
 
-    def measure(
-        self, settings: list[bytes], grads: list[torch.Tensor | None]
-    ) -> float:
-        total = 0.0
-        for grad, limit in zip(grads, self._configure(settings), strict=True):
-            if grad is not None and limit is not None:
-                values = grad.coalesce().values() if grad.is_sparse else grad
-                total += float(values.abs().double().square().sum())
-        return total
-
-    def apply(
-        self,
-        settings: list[bytes],
-        grads: list[torch.Tensor | None],
-        norm: float | None,
-    ) -> None:
-        limits = self._configure(settings)
+    def apply(self, grads: list[torch.Tensor | None]) -> None:
         before = [param.grad for param in self._params]
         try:
-            for i, grad in enumerate(grads):
-                limit = limits[i]
-                if grad is not None and limit is not None and norm is not None:
-                    grad = grad * min(limit / (norm + 1e-6), 1.0)
-                self._params[i].grad = grad
+            for param, grad in zip(self._params, grads, strict=True):
+                param.grad = grad
             self._optimizer.step()
         finally:
             for param, grad in zip(self._params, before, strict=True):

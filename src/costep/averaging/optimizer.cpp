@@ -4,20 +4,9 @@
 
 #include <unordered_set>
 
-#include "costep/averaging/stand_in.h"
-#include "costep/optim/core.h"
+#include "costep/averaging/exact_tensors.h"
 
 namespace costep {
-
-void detail::require_local_update(OptimizerCore& core) {
-  const std::scoped_lock lock(core.mutex);
-  if (core.placement && core.placement->shards_state()) {
-    refuse(
-        "local SGD needs each rank to update its whole model, but this "
-        "optimizer is ",
-        core.placement->description(), "; leave out the fusing or sharding");
-  }
-}
 
 void detail::require_whole_model(
     const std::vector<std::pair<std::string, at::Tensor>>& model,
@@ -74,7 +63,7 @@ Optimizer& PostLocalSGDOptimizer::ours(const char* purpose) const {
 }
 
 StepResult PostLocalSGDOptimizer::step(const StepOptions& options) {
-  check_if_due();
+  require_local_update();
   StepResult result;
   if (ours_ != nullptr || options.grad_scale != 1 || options.loss_scale ||
       options.grad_norm) {
@@ -88,24 +77,22 @@ StepResult PostLocalSGDOptimizer::step(const StepOptions& options) {
 
 at::Tensor PostLocalSGDOptimizer::step(
     const std::function<at::Tensor()>& closure) {
-  check_if_due();
+  require_local_update();
   at::Tensor loss =
       ours_ != nullptr ? ours_->step(closure) : theirs_->step(closure);
   advance();
   return loss;
 }
 
-void PostLocalSGDOptimizer::check_if_due() const {
-  if (ours_ != nullptr && averager_->is_due()) {
+void PostLocalSGDOptimizer::require_local_update() const {
+  if (ours_ != nullptr) {
     detail::require_local_update(*ours_->core());
   }
 }
 
 void PostLocalSGDOptimizer::advance() {
   if (averager_->is_due()) {
-    with_exact_weights([&](at::TensorList weights) {
-      averager_->average_parameters(weights, extras());
-    });
+    average(&ModelAverager::average_parameters);
   } else {
     averager_->average_parameters({});
   }
@@ -117,29 +104,23 @@ void PostLocalSGDOptimizer::zero_grad(bool set_to_none) {
 }
 
 void PostLocalSGDOptimizer::synchronize() {
-  with_exact_weights([&](at::TensorList weights) {
-    averager_->synchronize(weights, extras());
-  });
+  average(&ModelAverager::synchronize);
 }
 
-void PostLocalSGDOptimizer::with_exact_weights(
-    const std::function<void(at::TensorList)>& average) const {
-  std::vector<at::Tensor> weights = parameters();
-  std::vector<detail::StandIn> stand_ins;
+void PostLocalSGDOptimizer::average(Method method) const {
+  const auto run = [&](const std::vector<at::Tensor>& weights,
+                       NamedTensors extras) {
+    for (std::size_t i = 0; i < options_.buffers.size(); ++i) {
+      extras.emplace(c10::str("buffer ", i), options_.buffers[i]);
+    }
+    const bool has_extras = !options_.buffers.empty() || options_.average_state;
+    std::invoke(method, *averager_, weights,
+                has_extras ? ExtraTensors(std::move(extras)) : std::nullopt);
+  };
   if (ours_ != nullptr) {
-    detail::OptimizerCore& core = *ours_->core();
-    const std::scoped_lock lock(core.mutex);
-    core.for_each_param([&](const ParamGroup& group, std::size_t index,
-                            const at::Tensor& param) {
-      if (group.master_weights) {
-        stand_ins.emplace_back(param, core.states[index].master);
-        weights.at(index) = stand_ins.back().tensor();
-      }
-    });
-  }
-  average(weights);
-  for (const detail::StandIn& stand_in : stand_ins) {
-    stand_in.write_back();
+    detail::average_exactly(*ours_->core(), options_.average_state, run);
+  } else {
+    run(parameters(), {});
   }
 }
 
@@ -152,29 +133,6 @@ std::vector<at::Tensor> PostLocalSGDOptimizer::parameters() const {
     params.insert(params.end(), group.params().begin(), group.params().end());
   }
   return params;
-}
-
-ExtraTensors PostLocalSGDOptimizer::extras() const {
-  if (options_.buffers.empty() && !options_.average_state) {
-    return std::nullopt;
-  }
-  NamedTensors tensors;
-  for (const at::Tensor& buffer : options_.buffers) {
-    tensors.emplace(c10::str("buffer ", tensors.size()), buffer);
-  }
-  if (options_.average_state) {
-    detail::OptimizerCore& core = *ours_->core();
-    const std::scoped_lock lock(core.mutex);
-    core.for_each_param([&](const ParamGroup& group, std::size_t index,
-                            const at::Tensor& /*param*/) {
-      detail::ParamState moments = core.states[index];
-      moments.step = moments.scalar = moments.master = at::Tensor();
-      for (const auto& [name, tensor] : moments.named(group.rule.erased())) {
-        tensors.emplace(c10::str(name, " of parameter ", index), tensor);
-      }
-    });
-  }
-  return tensors;
 }
 
 PostLocalSGDOptimizer::State PostLocalSGDOptimizer::state_dict() const {

@@ -25,12 +25,14 @@ using NodePtr = decltype(autograd::get_current_node());
 /// Runs an action before a node, until its owner is gone.
 class PreHook final : public autograd::FunctionPreHook {
  public:
-  PreHook(std::weak_ptr<void> owner, std::function<void()> action)
+  using Action = std::function<void(const variable_list& grads)>;
+
+  PreHook(std::weak_ptr<void> owner, Action action)
       : owner_(std::move(owner)), action_(std::move(action)) {}
 
   variable_list operator()(const variable_list& grads) override {
     if (const auto alive = owner_.lock()) {
-      action_();
+      action_(grads);
     }
     return grads;
   }
@@ -40,7 +42,7 @@ class PreHook final : public autograd::FunctionPreHook {
   /// Appends a hook. A running hook cannot remove itself, so this also clears
   /// away those whose owners are gone.
   static void add(std::vector<std::unique_ptr<FunctionPreHook>>& hooks,
-                  std::weak_ptr<void> owner, std::function<void()> action) {
+                  std::weak_ptr<void> owner, Action action) {
     std::erase_if(hooks, [](const auto& hook) {
       const auto* ours = dynamic_cast<const PreHook*>(hook.get());
       return ours != nullptr && ours->owner_.expired();
@@ -51,7 +53,7 @@ class PreHook final : public autograd::FunctionPreHook {
 
  private:
   std::weak_ptr<void> owner_;
-  std::function<void()> action_;
+  Action action_;
 };
 
 /// Runs an action after a node, until its owner is gone.
@@ -120,7 +122,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       // A change of dtype or device gives the parameter a new accumulator, but
       // the hooks of the tensor stay and run before it.
       PreHook::add(autograd::impl::hooks(params_[i]), weak_from_this(),
-                   [this, i] { attach(i); });
+                   [this, i](const variable_list&) { attach(i); });
     }
   }
 
@@ -144,6 +146,14 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
     if (accumulator && accumulator != accumulators_[index]) {
       accumulator->add_post_hook(std::make_unique<PostHook>(
           weak_from_this(), [this, index] { arrive(index); }));
+      PreHook::add(accumulator->pre_hooks(), weak_from_this(),
+                   [this](const variable_list& grads) {
+                     const auto listener = listener_.lock();
+                     if (listener && grads.front().defined()) {
+                       const std::scoped_lock lock(mutex_);
+                       listener->before_gradient();
+                     }
+                   });
       accumulators_[index] = std::move(accumulator);
     }
   }
@@ -221,11 +231,12 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       return false;
     }
     between_tasks_ = token;
-    PreHook::add(next->function->pre_hooks(), token, [weak = weak_from_this()] {
-      if (const auto state = weak.lock()) {
-        state->resume();
-      }
-    });
+    PreHook::add(next->function->pre_hooks(), token,
+                 [weak = weak_from_this()](const variable_list&) {
+                   if (const auto state = weak.lock()) {
+                     state->resume();
+                   }
+                 });
     return true;
   }
 

@@ -8,11 +8,19 @@
 
 namespace costep::detail {
 
+class Reducer;
+
 /// What a BackwardWatch reports to. Calls never overlap, and an exception from
 /// any of them fails the user's backward().
 class BackwardListener {
  public:
   virtual ~BackwardListener() = default;
+
+  /// This listener, if it averages gradients for a wrapper.
+  virtual Reducer* reducer() { return nullptr; }
+
+  /// A gradient is about to be accumulated, perhaps the first of a pass.
+  virtual void before_gradient() {}
 
   /// A backward pass has reached its first watched parameter. If the pass
   /// before has not ended, it failed.

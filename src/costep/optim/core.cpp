@@ -70,9 +70,36 @@ Step plan_with(OptimizerCore& core, const auto& grad_of) {
 
 }  // namespace
 
-void Placement::adopt_shards(OptimizerCore& core,
-                             std::vector<ParamState> states) {
-  core.states = std::move(states);
+const char* Placement::description() const {
+  switch (kind()) {
+    case Kind::kInBackward:
+      return "applied in backward";
+    case Kind::kFused:
+      return "fused with DistributedDataParallel";
+    case Kind::kZero:
+      return "a ZeroRedundancyOptimizer";
+    default:
+      return "fused with shard_gradients or in_backward";
+  }
+}
+
+void Placement::regroup(OptimizerCore& /*core*/,
+                        std::span<const ParamGroup> /*groups*/) {
+  refuse("this optimizer is ", description(),
+         ", so its parameters cannot change; add parameter groups before that");
+}
+
+std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups) {
+  std::vector<at::Tensor> params;
+  for (const ParamGroup& group : groups) {
+    params.insert(params.end(), group.params.begin(), group.params.end());
+  }
+  return params;
+}
+
+StepResult OptimizerCore::step(const StepOptions& options) {
+  const std::scoped_lock lock(mutex);
+  return placement ? placement->step(*this, options) : plan().run(options);
 }
 
 Step OptimizerCore::plan() {
@@ -81,26 +108,42 @@ Step OptimizerCore::plan() {
   });
 }
 
-Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
-  if (grads.size() != states.size()) {
+void OptimizerCore::check_count(std::size_t gradients) const {
+  if (gradients != states.size()) {
     refuse("the optimizer has ", states.size(), " parameters, but was given ",
-           grads.size(), " gradients");
+           gradients, " gradients");
   }
-  if (placement && placement->shards_state()) {
-    refuse("this optimizer is ", placement->description(),
-           ", so it takes gradients only from backward; call step()");
+}
+
+Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
+  check_count(grads.size());
+  if (placement) {
+    placement->require_local_update(*this);
   }
   return plan_with(*this, [&](std::size_t index, const at::Tensor&) {
     return &grads[index];
   });
 }
 
-void OptimizerCore::require_whole_state() const {
+void OptimizerCore::set_groups(std::vector<ParamGroup> next) {
+  check_groups(next);
+  if (placement) {
+    placement->regroup(*this, next);
+  }
+  groups = std::move(next);
+  states.resize(params_of(groups).size());
+}
+
+void OptimizerCore::require_whole_state() {
+  using View = Placement::View;
   kernels.settle();
-  if (placement && !placement->is_consolidated()) {
+  if (view() == View::kOnDemand) {
+    placement->settle(*this);
+  } else if (view() == View::kOwnPart || view() == View::kHidden) {
     refuse(
         "this rank holds only a shard of the optimizer's state; call "
-        "consolidate_state_dict() on every rank before state_dict(), or save a "
+        "consolidate_state_dict() on every rank before you look at it, or save "
+        "a "
         "costep checkpoint");
   }
 }

@@ -5,67 +5,23 @@
 #include <optional>
 #include <span>
 
+#include "costep/optim/placement.h"
 #include "costep/optim/step.h"
 
 namespace costep::detail {
 
-struct OptimizerCore;
-
-/// The part of a parameter whose state one rank keeps: the elements from
-/// `begin` to `end`, in the order of memory of a tensor with `strides`.
-struct StateShard {
-  std::int64_t begin;
-  std::int64_t end;
-  std::vector<std::int64_t> strides;
-  ParamState state;  ///< shares the live tensors, which have one dimension
-};
-
-/// Decides where and when an optimizer's update runs, if not simply in step().
-/// The optimizer calls these with its mutex held.
-class Placement {
- public:
-  virtual ~Placement() = default;
-
-  /// Completes "this optimizer is ...".
-  virtual const char* description() const = 0;
-
-  virtual StepResult step(OptimizerCore& core, const StepOptions& options) = 0;
-
-  /// Called before the gradients are dropped or zeroed.
-  virtual void forget_gradients(OptimizerCore& core) = 0;
-
-  /// Whether the placement keeps the state, in shards. `core.states` is then
-  /// whole only from consolidate() or adopt_state() until the next update.
-  virtual bool shards_state() const { return false; }
-  virtual bool is_consolidated() const { return true; }
-  virtual void consolidate(OptimizerCore& /*core*/, std::optional<int> /*to*/) {
+/// Calls `visit(group, index, param)` for each parameter.
+void for_each_param(std::span<const ParamGroup> groups, const auto& visit) {
+  std::size_t index = 0;
+  for (const ParamGroup& group : groups) {
+    for (const at::Tensor& param : group.params) {
+      visit(group, index++, param);
+    }
   }
+}
 
-  /// Whether `.grad` holds this rank's own gradient, and not the average.
-  virtual bool reduces_gradients() const { return false; }
-
-  /// Called to end the placement if backward passes update without a step().
-  /// Returns whether they do.
-  virtual bool leave_backward(OptimizerCore& /*core*/) { return false; }
-
-  /// Called after `core.states` has been replaced.
-  virtual void adopt_state(OptimizerCore& /*core*/) {}
-
-  /// This rank's shard of parameter `index`, or nothing if its state is whole
-  /// in `core.states`.
-  virtual std::optional<StateShard> shard_of(std::size_t /*index*/) const {
-    return std::nullopt;
-  }
-
-  /// Replaces the state with one for each parameter: that of this rank's shard
-  /// where shard_of() has one, and otherwise the whole.
-  virtual void adopt_shards(OptimizerCore& core,
-                            std::vector<ParamState> states);
-
-  /// Refuses, or finishes, whatever leaves the optimizer between two states.
-  /// Call it before reading or replacing weights and state from outside.
-  virtual void settle(OptimizerCore& /*core*/) {}
-};
+/// The parameters, group after group.
+std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups);
 
 /// What an Optimizer shares with its placement and its Python binding.
 struct OptimizerCore {
@@ -75,15 +31,22 @@ struct OptimizerCore {
   std::vector<ParamState> states;  ///< one per parameter, group after group
   std::shared_ptr<Placement> placement;
 
-  /// Calls `visit(group, index, param)` for each parameter.
   void for_each_param(const auto& visit) const {
-    std::size_t index = 0;
-    for (const ParamGroup& group : groups) {
-      for (const at::Tensor& param : group.params) {
-        visit(group, index++, param);
-      }
-    }
+    detail::for_each_param(groups, visit);
   }
+
+  bool is(Placement::Kind kind) const {
+    return placement && placement->kind() == kind;
+  }
+  bool seals_gradients() const {
+    return is(Placement::Kind::kScattered) || is(Placement::Kind::kUnattended);
+  }
+  Placement::View view() const {
+    return placement ? placement->view() : Placement::View::kWhole;
+  }
+
+  /// A step on `.grad`, wherever that is placed. It takes the lock.
+  StepResult step(const StepOptions& options);
 
   /// A local step on the gradients in `.grad`, ready to run.
   Step plan();
@@ -91,11 +54,21 @@ struct OptimizerCore {
   /// The same on the given gradients, one per parameter.
   Step plan(std::span<const at::Tensor> grads);
 
-  /// Refuses unless `states` is the whole state.
-  void require_whole_state() const;
+  /// Refuses a number of gradients that is not that of the parameters.
+  void check_count(std::size_t gradients) const;
+
+  /// Replaces the groups, unless they or the placement forbid it. The states
+  /// keep their positions.
+  void set_groups(std::vector<ParamGroup> next);
+
+  /// Makes `states` the whole state, or refuses if that needs other ranks.
+  void require_whole_state();
 
   /// Installs `next`, or refuses because there is a placement already.
   void place(std::shared_ptr<Placement> next);
+  void leave_placement() {
+    placement = std::shared_ptr(placement)->leave(*this);
+  }
 };
 
 /// Refuses groups that cannot be those of one optimizer.

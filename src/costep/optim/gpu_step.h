@@ -22,6 +22,22 @@ struct Batch {
   std::vector<kernels::Span> spans;
 };
 
+/// The batch of that kind, which is added if need be, with room for at most
+/// `capacity` spans. Tensors must arrive group by group.
+inline Batch& batch_for(std::vector<Batch>& batches, const ParamGroup& group,
+                        kernels::Format format, c10::Device device,
+                        std::size_t capacity) {
+  for (auto batch = batches.rbegin();
+       batch != batches.rend() && batch->group == &group; ++batch) {
+    if (batch->format == format && batch->device == device) {
+      return *batch;
+    }
+  }
+  Batch& batch = batches.emplace_back(Batch{&group, format, device, {}});
+  batch.spans.reserve(std::min(group.params.size(), capacity));
+  return batch;
+}
+
 /// Whether `rule` has a kernel for `device`.
 bool has_gpu_kernel(const ErasedRule& rule, c10::Device device);
 

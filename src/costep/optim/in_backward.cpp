@@ -38,10 +38,11 @@ class InBackward final : public Placement,
     watch_.emplace(std::move(params), weak_from_this());
   }
 
-  const char* description() const override { return "applied in backward"; }
+  Kind kind() const override { return Kind::kInBackward; }
 
   StepResult step(OptimizerCore& core, const StepOptions& options) override {
-    if (options.loss_scale || options.grad_scale != 1) {
+    if (options.loss_scale || options.grad_scale != 1 ||
+        options.scaler_scale.defined()) {
       refuse(
           "an optimizer that is applied in backward updates before it can be "
           "given a gradient scale; do not scale the loss");
@@ -58,8 +59,6 @@ class InBackward final : public Placement,
     passes_ = 0;
     watch_->settle();
   }
-
-  bool leave_backward(OptimizerCore& /*core*/) override { return true; }
 
   Applied applied() const { return {core_.lock(), options_, callbacks_}; }
 
@@ -178,8 +177,9 @@ void apply_optimizer_in_backward(Optimizer& optimizer,
 void remove_optimizer_from_backward(Optimizer& optimizer) {
   detail::OptimizerCore& core = *optimizer.core();
   const std::scoped_lock lock(core.mutex);
-  if (core.placement && core.placement->leave_backward(core)) {
-    core.placement.reset();
+  using Kind = detail::Placement::Kind;
+  if (core.is(Kind::kInBackward) || core.is(Kind::kUnattended)) {
+    core.leave_placement();
   }
 }
 

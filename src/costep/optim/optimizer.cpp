@@ -17,17 +17,6 @@ ParamGroup& group_at(detail::OptimizerCore& core, std::size_t group) {
   return core.groups[group];
 }
 
-/// Installs groups that begin with the present ones.
-void set_groups(detail::OptimizerCore& core, std::vector<ParamGroup> groups) {
-  detail::check_groups(groups);
-  std::size_t count = 0;
-  for (const ParamGroup& group : groups) {
-    count += group.params.size();
-  }
-  core.states.resize(count);
-  core.groups = std::move(groups);
-}
-
 }  // namespace
 
 Optimizer::Optimizer(std::vector<at::Tensor> params, AnyRule rule,
@@ -38,25 +27,11 @@ Optimizer::Optimizer(std::vector<at::Tensor> params, AnyRule rule,
 
 Optimizer::Optimizer(std::vector<ParamGroup> groups)
     : core_(std::make_shared<detail::OptimizerCore>()) {
-  set_groups(*core_, std::move(groups));
+  core_->set_groups(std::move(groups));
 }
 
 StepResult Optimizer::step(const StepOptions& options) {
-  const std::scoped_lock lock(core_->mutex);
-  if (!core_->placement) {
-    return core_->plan().run(options);
-  }
-  // A placement compares options between ranks, so it gets plain numbers.
-  detail::check_step_options(options);
-  if (options.found_inf.defined() &&
-      at::Tensor(options.found_inf).is_nonzero()) {
-    return {.skipped = true};
-  }
-  StepOptions plain{options.grad_scale, options.loss_scale, options.grad_norm};
-  if (options.scaler_scale.defined()) {
-    plain.grad_scale /= at::Tensor(options.scaler_scale).item<double>();
-  }
-  return core_->placement->step(*core_, plain);
+  return core_->step(options);
 }
 
 at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
@@ -77,9 +52,17 @@ StepResult Optimizer::apply_gradients(at::TensorList grads,
 
 double Optimizer::squared_grad_norm(at::TensorList grads) const {
   const std::scoped_lock lock(core_->mutex);
-  return core_->plan({grads.data(), grads.size()})
-      .measure(1, /*all=*/false)
-      .clipped;
+  core_->check_count(grads.size());
+  std::vector<detail::Gradient> gradients;
+  core_->for_each_param(
+      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
+        if (grads[index].defined()) {
+          detail::check_gradient(group.rule.erased().name, index, param,
+                                 grads[index]);
+          gradients.push_back({&group, grads[index], index});
+        }
+      });
+  return squared_norms(core_->kernels, gradients, 1, {.clipped = true}).clipped;
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
@@ -95,13 +78,9 @@ void Optimizer::zero_grad(bool set_to_none) {
 
 void Optimizer::add_param_group(ParamGroup group) {
   const std::scoped_lock lock(core_->mutex);
-  if (core_->placement) {
-    detail::refuse("this optimizer is ", core_->placement->description(),
-                   "; add parameter groups before that");
-  }
   std::vector<ParamGroup> groups = core_->groups;
   groups.push_back(std::move(group));
-  set_groups(*core_, std::move(groups));
+  core_->set_groups(std::move(groups));
 }
 
 // NOLINTNEXTLINE(readability-const-return-type)
@@ -112,11 +91,7 @@ const std::vector<ParamGroup> Optimizer::param_groups() const {
 
 std::vector<at::Tensor> Optimizer::parameters() const {
   const std::scoped_lock lock(core_->mutex);
-  std::vector<at::Tensor> params;
-  for (const ParamGroup& group : core_->groups) {
-    params.insert(params.end(), group.params.begin(), group.params.end());
-  }
-  return params;
+  return detail::params_of(core_->groups);
 }
 
 void Optimizer::set_options(std::size_t group, const OptionMap& changes) {
@@ -185,7 +160,7 @@ void Optimizer::load_state_dict(const OptimizerState& saved) {
   core_->groups = std::move(groups);
   core_->states = std::move(states);
   if (core_->placement) {
-    core_->placement->adopt_state(*core_);
+    core_->placement->adopt_state(*core_, /*whole=*/true);
   }
 }
 

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -14,13 +12,6 @@
 
 namespace costep::detail {
 namespace {
-
-/// Makes the tensors that are created in its scope ordinary ones, whatever the
-/// caller's mode: state outlives the step that creates it.
-struct StateMode {
-  c10::InferenceMode inference{false};
-  c10::NoGradGuard no_grad;
-};
 
 /// Calls `visit(name, tensor)` for each tensor that the rule can have.
 void for_each_tensor(const ErasedRule& rule, auto& state, const auto& visit) {
@@ -98,6 +89,29 @@ at::Tensor copy_like(const at::Tensor& tensor, const at::Tensor& param,
 }
 
 }  // namespace
+
+std::array<at::Tensor*, kMaxSlots + 1> ParamState::per_element() {
+  std::array<at::Tensor*, kMaxSlots + 1> tensors{&master};
+  for (int k = 0; k < kMaxSlots; ++k) {
+    tensors[k + 1] = &slots[k];
+  }
+  return tensors;
+}
+
+ParamState ParamState::with_own_counters() const {
+  const StateMode mode;
+  const auto copy = [](const at::Tensor& counter) {
+    return counter.defined() ? counter.clone() : counter;
+  };
+  return {copy(step), copy(scalar), slots, master, /*renewed=*/true};
+}
+
+double ParamState::steps() const {
+  if (is_number(step)) {
+    return number_in(step);
+  }
+  return step.defined() ? step.item<double>() : 0;
+}
 
 bool ParamState::fits(const ParamGroup& group, const at::Tensor& param) const {
   const ErasedRule& rule = group.rule.erased();

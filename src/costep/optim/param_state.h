@@ -1,5 +1,8 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
 #include "costep/optim/param_group.h"
 
 namespace costep::detail {
@@ -17,6 +20,13 @@ inline c10::ScalarType state_dtype(const ParamGroup& group,
                                                            : dtype;
 }
 
+/// Makes the tensors that are created in its scope ordinary ones, whatever the
+/// caller's mode: state outlives the step that creates it.
+struct StateMode {
+  c10::InferenceMode inference{false};
+  c10::NoGradGuard no_grad;
+};
+
 /// What a rule remembers about one parameter, or about one shard of it. Tensors
 /// are undefined until a step needs them.
 struct ParamState {
@@ -27,6 +37,15 @@ struct ParamState {
 
   /// Set by a step that replaced any of the tensors.
   bool renewed = false;
+
+  /// The tensors that have a value for each element of the parameter.
+  std::array<at::Tensor*, kMaxSlots + 1> per_element();
+
+  /// A renewed state that shares only those with this one.
+  ParamState with_own_counters() const;
+
+  /// The count in `step`, or 0.
+  double steps() const;
 
   /// Whether a step can use this state as it is.
   bool fits(const ParamGroup& group, const at::Tensor& param) const;

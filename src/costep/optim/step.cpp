@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_map>
 
 #include "costep/error.h"
 #include "costep/kernels/driver.h"
@@ -100,9 +99,11 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
 }
 
 // Flattened, so that its checks share their loads. What is rare is noinline.
-[[gnu::flatten, gnu::hot]] void Step::add(
-    const ParamGroup& group, std::size_t index, const at::Tensor& param,
-    const at::Tensor& grad, ParamState& state, const Peers* peers) {
+[[gnu::flatten, gnu::hot]] void Step::add(const ParamGroup& group,
+                                          std::size_t index,
+                                          const at::Tensor& param,
+                                          const at::Tensor& grad,
+                                          ParamState& state) {
   const ErasedRule& rule = group.rule.erased();
   check_gradient(rule.name, index, param, grad);
   const auto format = format_of(param.scalar_type(), group.master_weights);
@@ -126,8 +127,9 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
         rule.advance(number_in(entry.next->scalar), entry.now.step));
   }
 
-  if (const auto span = span_for(entry, peers)) {
-    batch_for(group, *format, param.is_cpu() ? at::kCPU : param.device())
+  if (const auto span = span_for(entry)) {
+    batch_for(batches_, group, *format,
+              param.is_cpu() ? at::kCPU : param.device(), entries_.capacity())
         .spans.push_back(*span);
   } else {
     unbatched_.push_back(entries_.size());
@@ -136,18 +138,10 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
   entries_.push_back(std::move(entry));
 }
 
-std::optional<kernels::Span> Step::span_for(const Entry& entry,
-                                            const Peers* peers) {
+std::optional<kernels::Span> Step::span_for(const Entry& entry) {
   const ErasedRule& rule = entry.group->rule.erased();
   const at::Tensor& param = *entry.param;
   const UpdateOperands operands{param, entry.grad, rule, *entry.next};
-  if (peers != nullptr && param.is_cpu()) {
-    auto span = as_span(operands, entry.now);
-    TORCH_INTERNAL_ASSERT(is_plain(param) && span.has_value());
-    span->grad_copies = peers->grads;
-    span->param_copies = peers->params;
-    return span;
-  }
   if (is_plain(param)) {
     return kernels_.aten ? std::nullopt : as_span(operands, entry.now);
   }
@@ -162,54 +156,13 @@ std::optional<kernels::Span> Step::span_for(const Entry& entry,
   return as_span(operands, entry.now);
 }
 
-Batch& Step::batch_for(const ParamGroup& group, kernels::Format format,
-                       c10::Device device) {
-  // Parameters arrive group by group, so earlier groups need no search.
-  for (auto batch = batches_.rbegin();
-       batch != batches_.rend() && batch->group == &group; ++batch) {
-    if (batch->format == format && batch->device == device) {
-      return *batch;
-    }
-  }
-  Batch& batch = batches_.emplace_back(Batch{&group, format, device, {}});
-  batch.spans.reserve(std::min(group.params.size(), entries_.capacity()));
-  return batch;
-}
-
-SquaredNorms Step::measure(double scale, bool all) const {
-  return measure(scale, Measured{true, all});
-}
-
 SquaredNorms Step::measure(double scale, Measured measured) const {
-  SquaredNorms norms;
-  std::unordered_map<c10::Device, GpuVerdict> gpus;
-  for (const Batch& batch : batches_) {
-    if (!measured.includes(*batch.group)) {
-      continue;
-    }
-    if (batch.device.is_cpu()) {
-      (batch.group->max_grad_norm ? norms.clipped : norms.other) +=
-          kernels::squared_norm(kernels_.isa, batch.format, scale, batch.spans);
-    } else {
-      gpus.try_emplace(batch.device, batch.device, batches_, measured,
-                       kernels::Terms{.scale = scale});
-    }
+  std::vector<Gradient> gradients;
+  gradients.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    gradients.push_back({entry.group, entry.grad});
   }
-  std::vector<at::Tensor> clipped;
-  std::vector<at::Tensor> other;
-  for (const std::size_t i : unbatched_) {
-    const Entry& entry = entries_[i];
-    if (measured.includes(*entry.group)) {
-      (entry.group->max_grad_norm ? clipped : other).push_back(entry.grad);
-    }
-  }
-  norms.clipped += squared_norm_any(kernels_, clipped, scale);
-  norms.other += squared_norm_any(kernels_, other, scale);
-  for (const auto& [device, verdict] : gpus) {
-    const SquaredNorms found = verdict.wait().norms;
-    norms = {norms.clipped + found.clipped, norms.other + found.other};
-  }
-  return norms;
+  return squared_norms(kernels_, gradients, scale, measured);
 }
 
 std::optional<c10::Device> Step::only_gpu() const {
@@ -224,23 +177,21 @@ std::optional<c10::Device> Step::only_gpu() const {
              : std::nullopt;
 }
 
-StepResult Step::run(const StepOptions& options,
-                     c10::function_ref<void(SquaredNorms&)> combine) {
+StepResult Step::run(const StepOptions& options, Measure measure_all) {
   check_step_options(options);
   const Measured measured = measured_for(options, clips_);
   const bool depends_on_gpu = measured.clipped ||
                               options.scaler_scale.defined() ||
                               options.found_inf.defined();
-  if (const auto gpu = only_gpu(); gpu && depends_on_gpu && !combine) {
+  if (const auto gpu = only_gpu(); gpu && depends_on_gpu && !measure_all) {
     return run_on_gpu(*gpu, options);
   }
   const TermsOn host(at::kCPU, options);
   SquaredNorms norms;
   if (measured.clipped) {
-    norms = measure(host.terms.whole_scale(), measured);
-    if (combine) {
-      combine(norms);
-    }
+    const double scale = host.terms.whole_scale();
+    norms =
+        measure_all ? measure_all(scale, measured) : measure(scale, measured);
   }
   const kernels::Verdict verdict = host.terms.judge(norms);
   if (!verdict.skipped) {

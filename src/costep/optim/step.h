@@ -4,18 +4,10 @@
 
 #include <forward_list>
 
-#include "costep/optim/operands.h"
+#include "costep/optim/norms.h"
 #include "costep/optim/step_options.h"
 
 namespace costep::detail {
-
-/// Where the other ranks' copies of a gradient and its parameter lie.
-struct Peers {
-  kernels::Copies grads;
-  kernels::Copies params;
-};
-
-using kernels::SquaredNorms;
 
 /// One optimizer step over any set of parameters or shards; every placement
 /// runs its updates through one. add() checks and changes nothing, so a step
@@ -25,18 +17,17 @@ class Step {
   explicit Step(const Kernels& kernels, std::size_t capacity = 0);
 
   /// Includes parameter number `index`. All but `grad` must outlive this step.
-  /// With `peers` CPU tensors must be contiguous; others have no peers.
   void add(const ParamGroup& group, std::size_t index, const at::Tensor& param,
-           const at::Tensor& grad, ParamState& state,
-           const Peers* peers = nullptr);
+           const at::Tensor& grad, ParamState& state);
 
-  /// The norms of `scale` times the gradients; `other` only if `all`.
-  SquaredNorms measure(double scale, bool all) const;
+  /// The norms of `scale` times the gradients.
+  SquaredNorms measure(double scale, Measured measured) const;
 
-  /// Updates everything. If norms are needed, `combine` may add those of the
-  /// other ranks' shards to them.
-  StepResult run(const StepOptions& options,
-                 c10::function_ref<void(SquaredNorms&)> combine = {});
+  /// Takes the place of measure() where this step has only some gradients.
+  using Measure = c10::function_ref<SquaredNorms(double, Measured)>;
+
+  /// Updates everything.
+  StepResult run(const StepOptions& options, Measure measure_all = {});
 
  private:
   struct Entry {
@@ -48,10 +39,7 @@ class Step {
     Progress now;
   };
 
-  std::optional<kernels::Span> span_for(const Entry& entry, const Peers* peers);
-  Batch& batch_for(const ParamGroup& group, kernels::Format format,
-                   c10::Device device);
-  SquaredNorms measure(double scale, Measured measured) const;
+  std::optional<kernels::Span> span_for(const Entry& entry);
 
   /// The GPU whose kernels do the whole step, if there is one.
   std::optional<c10::Device> only_gpu() const;

@@ -51,6 +51,9 @@ class Replica {
   void register_comm_hook(CommHook hook);
   void join(const std::function<void()>& loop, const JoinOptions& options);
 
+  /// An idle rank's part in the next event of a join. False if all are idle.
+  bool follow();
+
   /// Ends a join: copies the model of a rank that had inputs to the last.
   void end_join(bool had_last_inputs);
 

@@ -39,7 +39,7 @@ OptionValue option_like(const OptionValue& kind, const Value& saved) {
 
 std::optional<StateShard> own_shard(const OptimizerCore& core,
                                     std::size_t index) {
-  return core.placement ? core.placement->shard_of(index) : std::nullopt;
+  return core.placement ? core.placement->shard_of(core, index) : std::nullopt;
 }
 
 void settle(OptimizerCore& core) {
@@ -96,10 +96,9 @@ std::function<void()> adoption(const std::shared_ptr<OptimizerCore>& core,
   return [core, groups = std::move(groups), states = std::move(states)] {
     const std::scoped_lock lock(core->mutex);
     core->groups = groups;
+    core->states = states;
     if (core->placement) {
-      core->placement->adopt_shards(*core, states);
-    } else {
-      core->states = states;
+      core->placement->adopt_state(*core, /*whole=*/false);
     }
     for (ParamState& state : core->states) {
       state.renewed = true;

@@ -8,10 +8,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <string_view>
 
 #include "costep/base/streams.h"
-#include "costep/detail/kernels/span.h"
 #include "costep/kernels/copy.h"
 #include "costep/optim/inspect.h"
 
@@ -114,21 +112,6 @@ std::string describe(const Trainable& trainable) {
                   trainable.sparse_dim > 0 ? " and a sparse gradient" : "");
 }
 
-std::size_t sample_of(const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) {
-    return 0;  // to look would wait for the GPU
-  }
-  constexpr std::array<char, kLineBytes> kZeros{};
-  const auto* line = static_cast<const char*>(tensor.const_data_ptr());
-  for (const char* end = line + padded_bytes(tensor); line != end;
-       line += kLineBytes) {
-    if (std::memcmp(line, kZeros.data(), kLineBytes) != 0) {
-      return std::hash<std::string_view>{}({line, kLineBytes});
-    }
-  }
-  return 0;
-}
-
 at::Tensor lend(const at::Tensor& tensor) {
   if (!tensor.is_cpu()) {
     return tensor.variable_data();
@@ -147,10 +130,6 @@ void Bucket::collect(std::size_t m) {
     sparse = as_sparse(member.trainable, grad);
   } else {
     collect_dense(member, grad, block.bytes());
-  }
-  if (member.present && owner() != 0) {
-    member.version = grad._version();
-    member.sample = sample_of(member.view);
   }
   if (!flags.is_cpu()) {
     return;
@@ -181,7 +160,7 @@ void Bucket::deliver() {
   for (std::size_t m = 0; m < members.size(); ++m) {
     Member& member = members[m];
     at::Tensor& grad = member.trainable.param.mutable_grad();
-    if (!any_rank_has(m, flags, kernels::kOneCopy)) {
+    if (!any_rank_has(m, flags)) {
       continue;
     }
     if (is_sparse) {
@@ -196,28 +175,14 @@ void Bucket::deliver() {
   }
 }
 
-bool Bucket::is_untouched(std::size_t m) const {
-  const Member& member = members[m];
-  const at::Tensor& grad = member.trainable.param.grad();
-  return member.present
-             ? grad.is_same(member.loan) && grad._version() == member.version &&
-                   grad.const_data_ptr() == member.view.const_data_ptr() &&
-                   sample_of(member.view) == member.sample
-             : !grad.defined();
-}
-
-bool Bucket::any_rank_has(std::size_t m, const at::Tensor& reduced,
-                          std::span<const std::ptrdiff_t> copies) const {
+bool Bucket::any_rank_has(std::size_t m, const at::Tensor& reduced) const {
   if (!reduced.is_cpu()) {
     return members[m].present || reduced[m].is_nonzero();
   }
   const auto* flag =
       static_cast<const unsigned char*>(reduced.const_data_ptr()) +
       m * reduced.itemsize();
-  return std::ranges::any_of(copies, [&](std::ptrdiff_t copy) {
-    const unsigned char* bytes = kernels::displace(flag, copy);
-    return std::any_of(bytes, bytes + reduced.itemsize(), std::identity{});
-  });
+  return std::any_of(flag, flag + reduced.itemsize(), std::identity{});
 }
 
 }  // namespace costep::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
@@ -11,10 +10,10 @@ namespace costep::detail {
 /// Tensors in the arena start on cache lines, and shards end on them.
 inline constexpr std::int64_t kLineBytes = 64;
 
-/// The bytes of `param`, rounded up to whole cache lines.
-inline std::int64_t padded_bytes(const at::Tensor& param) {
-  return (static_cast<std::int64_t>(param.nbytes()) + kLineBytes - 1) /
-         kLineBytes * kLineBytes;
+/// `bytes`, rounded up to whole cache lines.
+inline std::int64_t padded(std::size_t bytes) {
+  return (static_cast<std::int64_t>(bytes) + kLineBytes - 1) / kLineBytes *
+         kLineBytes;
 }
 
 /// The memory of `tensor` under a Storage of its own, for handing to the user.
@@ -22,18 +21,13 @@ inline std::int64_t padded_bytes(const at::Tensor& param) {
 /// ours out of the arena. On a GPU it is an alias, which the allocator knows.
 at::Tensor lend(const at::Tensor& tensor);
 
-/// A hash of the first cache line of a tensor in the arena that is not all
-/// zeros; 0 on a GPU. It shows writes through `.data()`, as by LibTorch's
-/// clip_grad_norm_ and SGD, which bump no version.
-std::size_t sample_of(const at::Tensor& tensor);
-
 /// A parameter whose gradient is reduced.
 struct Trainable {
   std::string name;
   at::Tensor param;
   std::vector<std::int64_t> strides;  ///< of its gradient; alike on all ranks
   std::int64_t sparse_dim = 0;        ///< of its gradient, if that is sparse
-  std::size_t owner = 0;  ///< 0 unless it is fused; no bucket mixes owners
+  std::size_t owner = 0;  ///< its Destination, or 0; no bucket mixes owners
 };
 
 /// Refuses a tensor that cannot be reduced. Its gaps are closed in `strides`.
@@ -52,12 +46,10 @@ struct Bucket {
   struct Member {
     std::size_t index;  ///< among the trainables
     Trainable trainable;
-    std::int64_t offset = 0;   ///< in elements of `data`
-    at::Tensor view;           ///< its place in `data`
-    at::Tensor loan;           ///< the same place, if `.grad` is to lie there
-    bool present = false;      ///< whether collect() found a gradient
-    std::int64_t version = 0;  ///< of a fused `loan` then
-    std::size_t sample = 0;    ///< a hash of some values then, on the CPU
+    std::int64_t offset = 0;  ///< in elements of `data`
+    at::Tensor view;          ///< its place in `data`
+    at::Tensor loan;          ///< the same place, if `.grad` is to lie there
+    bool present = false;     ///< whether collect() found a gradient
   };
 
   std::size_t index = 0;
@@ -84,16 +76,12 @@ struct Bucket {
   /// in one kernel.
   void post_flags() const;
 
-  /// Whether the flag of member `m` is set in any of the `copies` of `reduced`.
-  /// Only a rank that lacks that gradient has to wait for a GPU to tell.
-  bool any_rank_has(std::size_t m, const at::Tensor& reduced,
-                    std::span<const std::ptrdiff_t> copies) const;
+  /// Whether the flag of member `m` is set in `reduced`. Only a rank that lacks
+  /// that gradient has to wait for a GPU to tell.
+  bool any_rank_has(std::size_t m, const at::Tensor& reduced) const;
 
   /// Makes the bucket's contents the `.grad` of each member whose flag is set.
   void deliver();
-
-  /// Whether the `.grad` of fused member `m` is as collect() left it.
-  bool is_untouched(std::size_t m) const;
 };
 
 }  // namespace costep::detail

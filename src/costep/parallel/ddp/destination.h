@@ -3,9 +3,15 @@
 #include <optional>
 
 #include "costep/parallel/ddp/layout.h"
-#include "costep/parallel/join/quorum.h"
+#include "costep/parallel/join/joiner.h"
 
 namespace costep::detail {
+
+/// One backward pass.
+struct Pass {
+  std::optional<Quorum> quorum;  ///< if it is synchronised
+  bool is_flush = false;  ///< it only reduces what earlier ones have left
+};
 
 /// What becomes of the buckets of some parameters. All but reduce() run on the
 /// thread that runs backward.
@@ -16,9 +22,10 @@ class Destination {
   /// These buckets replace the earlier ones.
   virtual void adopt(const Buckets& /*buckets*/) {}
 
-  /// A backward pass begins, and is synchronised if it has a `quorum`.
-  /// Otherwise nothing follows.
-  virtual void begin_pass(const std::optional<Quorum>& /*quorum*/) {}
+  virtual void before_gradient() {}  ///< see BackwardListener
+
+  /// Unless the pass is synchronised, only end_pass() follows.
+  virtual void begin_pass(const Pass& /*pass*/) {}
 
   /// A bucket is full. Returns whether it leaves now, in which case reduce()
   /// follows and no gradient may enter it again in this pass.
@@ -32,9 +39,6 @@ class Destination {
 
   /// Called once all buckets of all destinations are finished.
   virtual void end_pass() {}
-
-  /// This rank is out of inputs, and others call step().
-  virtual void shadow_step(const Quorum& /*quorum*/) {}
 
   /// Whether passes update weights without a call of step().
   virtual bool is_unattended() const { return false; }

@@ -65,7 +65,7 @@ std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
     if (!sparse) {
       draft.elements += options.packed
                             ? param.numel()
-                            : padded_bytes(param) / param.element_size();
+                            : padded(param.nbytes()) / param.element_size();
     }
     if (sparse || draft.elements * param.element_size() >= options.cap_bytes) {
       open.erase(entry);
@@ -132,8 +132,7 @@ Buckets make_buckets(const Group& channel,
     const std::int64_t bytes =
         (draft.elements + std::ssize(draft.bucket.members)) *
         (draft.like().is_cpu() ? draft.like().element_size() : 0);
-    starts.push_back(starts.back() +
-                     (bytes + kLineBytes - 1) / kLineBytes * kLineBytes);
+    starts.push_back(starts.back() + padded(bytes));
   }
   const SharedBlock block = channel.allocate(starts.back());
   Buckets buckets;

@@ -13,15 +13,26 @@ constexpr const char* kStranded =
     "a backward pass failed after some of its gradients had been sent, so the "
     "ranks of DistributedDataParallel are out of step";
 
+constexpr const char* kHookExcluded =
+    "shard_gradients and in_backward do their own reduction, so they cannot be "
+    "combined with a communication hook other than bf16_compress_hook or "
+    "fp16_compress_hook";
+
 }  // namespace
 
 Reducer::Reducer(Group channel, Model model, const LayoutOptions& options)
     : channel_(std::move(channel)),
       model_(std::move(model)),
       layout_(options),
+      joiner_(channel_),
       unowned_(make_averager({})),
       destinations_{unowned_},
-      expected_(model_.trainables.size()) {}
+      expected_(model_.trainables.size()) {
+  for (const Trainable& trainable : model_.trainables) {
+    positions_.emplace(trainable.param.unsafeGetTensorImpl(),
+                       positions_.size());
+  }
+}
 
 Reducer::~Reducer() {
   if (communicating_) {
@@ -36,6 +47,33 @@ void Reducer::watch() {
     params.push_back(trainable.param);
   }
   watch_.emplace(std::move(params), weak_from_this());
+  // An idle rank repeats both with no gradients.
+  for (const bool is_flush : {false, true}) {
+    joiner_.enrol(&kPassNames[is_flush], kPassNames[is_flush], weak_from_this(),
+                  [this, is_flush] {
+                    drop_gradients();
+                    open_pass(/*synchronised=*/true, is_flush);
+                    end_pass();
+                  });
+  }
+}
+
+const Trainable* Reducer::find(const at::Tensor& param) const {
+  const auto at = positions_.find(param.unsafeGetTensorImpl());
+  return at == positions_.end() ? nullptr : &model_.trainables[at->second];
+}
+
+const Group& Reducer::host_channel() {
+  if (!host_channel_) {
+    const bool on_cpu = std::ranges::all_of(
+        model_.trainables, &at::Tensor::is_cpu, &Trainable::param);
+    const Group host = on_cpu && !channel_.shares_memory()
+                           ? channel_.split_by_host()
+                           : channel_;
+    host_channel_ =
+        on_cpu && host.shares_memory() && host.size() > 1 ? host : Group();
+  }
+  return *host_channel_;
 }
 
 void Reducer::require_plain_averaging() const {
@@ -54,19 +92,17 @@ void Reducer::compress(Compression compression) {
 void Reducer::set_hook(std::shared_ptr<Destination> hooked) {
   require_plain_averaging();
   if (!serves_passes_apart()) {
-    refuse(
-        "a fused optimizer does its own reduction, so it cannot be combined "
-        "with a communication hook other than bf16_compress_hook or "
-        "fp16_compress_hook");
+    refuse(kHookExcluded);
   }
   layout_.packed = true;
   destinations_[0] = unowned_ = std::move(hooked);
   buckets_.clear();
 }
 
-bool Reducer::is_assigned(std::size_t index) const {
-  const std::size_t owner = model_.trainables[index].owner;
-  return owner != 0 && !destinations_[owner].expired();
+void Reducer::require_no_hook() const {
+  if (has_hook()) {
+    refuse(kHookExcluded);
+  }
 }
 
 bool Reducer::has_unattended() const {
@@ -81,10 +117,11 @@ bool Reducer::serves_passes_apart() const {
                      [](const auto& weak) { return weak.expired(); });
 }
 
-std::size_t Reducer::assign(std::span<const std::size_t> indices,
+std::size_t Reducer::assign(at::TensorList params,
                             const std::shared_ptr<Destination>& destination) {
-  for (const std::size_t index : indices) {
-    model_.trainables[index].owner = destinations_.size();
+  for (const at::Tensor& param : params) {
+    model_.trainables[positions_.at(param.unsafeGetTensorImpl())].owner =
+        destinations_.size();
   }
   destinations_.emplace_back(destination);
   buckets_.clear();
@@ -117,10 +154,9 @@ void Reducer::lay_out() {
       has_hook() ? "a hook" : "no hook",
       compression_ ? c10::str("compression to ", *compression_)
                    : "no compression"};
-  for (std::size_t i = 0; i < model_.trainables.size(); ++i) {
-    Trainable& trainable = model_.trainables[i];
-    if (is_assigned(i)) {
-      lines.push_back(c10::str("'", trainable.name, "' fused"));
+  for (Trainable& trainable : model_.trainables) {
+    if (is_assigned(trainable)) {
+      lines.push_back(c10::str("'", trainable.name, "' sharded"));
     } else {
       trainable.owner = 0;
     }
@@ -185,58 +221,20 @@ void Reducer::note_forward() {
   any_forward_syncs_ |= suspended_ == 0;
 }
 
-void Reducer::flush(std::size_t owner, const Quorum& quorum,
-                    bool average_rest) {
-  if (!quorum.here) {
-    drop_gradients();
-  }
-  if (learning_ && buckets_.empty()) {
-    agree_on_arrivals(channel_, quorum.root, expected_, model_.trainables);
-  }
-  lay_out();
-  unowned_->begin_pass(quorum);
-  for (const auto& bucket : buckets_) {
-    const bool averages = average_rest && bucket->owner() == 0;
-    if (averages || bucket->owner() == owner) {
-      for (std::size_t m = 0; m < bucket->members.size(); ++m) {
-        bucket->collect(m);
-      }
-      bucket->post_flags();
-    }
-    if (averages) {
-      unowned_->reduce(*bucket, channel_);
-      unowned_->finish(*bucket);
-    }
-  }
-}
-
 void Reducer::drop_gradients() const {
   for (const Trainable& trainable : model_.trainables) {
     trainable.param.mutable_grad().reset();
   }
 }
 
-Quorum Reducer::shadow() {
-  check_in_use();
-  settle();
-  const Quorum quorum = join_state_.form_quorum(channel_, {});
-  switch (quorum.event.kind) {
-    case Event::kPass:
-      drop_gradients();
-      open_pass(quorum);
-      end_pass();
-      break;
-    case Event::kStep:
-    case Event::kFlushingStep:
-      if (const auto destination =
-              destinations_.at(quorum.event.owner).lock()) {
-        destination->shadow_step(quorum);
-      }
-      break;
-    default:
-      break;
+std::shared_ptr<Reducer> wrapper_of(at::TensorList params) {
+  for (const at::Tensor& param : params) {
+    if (const auto listener = listener_of(param);
+        listener && listener->reducer()) {
+      return listener->reducer()->shared_from_this();
+    }
   }
-  return quorum;
+  return nullptr;
 }
 
 }  // namespace costep::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <unordered_map>
 
 #include "costep/optim/backward_watch.h"
 #include "costep/parallel/ddp/reductions.h"
@@ -40,10 +41,22 @@ class Reducer final : public BackwardListener,
 
   /// Stops for good, because another reducer takes the parameters over.
   void retire() { watch_.reset(); }
+  bool is_retired() const { return !watch_; }
 
   const Group& channel() const { return channel_; }
   const Model& model() const { return model_; }
-  JoinState& join_state() { return join_state_; }
+  Joiner& joiner() { return joiner_; }
+
+  /// The entry of a parameter whose gradient this reduces, or null.
+  const Trainable* find(const at::Tensor& param) const;
+
+  /// The ranks that share memory with this one; no group if it is alone or
+  /// trains on a GPU. All ranks make the first call together.
+  const Group& host_channel();
+
+  /// Numbers the last pass if it left the same average in `.grad` on all ranks,
+  /// and is otherwise 0.
+  std::int64_t last_average() const { return averaged_ ? passes_ : 0; }
 
   /// Whether each synchronised pass ends by copying one rank's buffers.
   void set_broadcast_buffers(bool on) { broadcasts_buffers_ = on; }
@@ -59,16 +72,21 @@ class Reducer final : public BackwardListener,
   Compression compression() const { return compression_; }
   bool has_hook() const { return layout_.packed; }
 
-  /// Whether trainable `index` goes to a destination of its own.
-  bool is_assigned(std::size_t index) const;
+  void require_no_hook() const;
+
+  /// Whether a trainable goes to a destination of its own.
+  bool is_assigned(const Trainable& trainable) const {
+    return trainable.owner != 0 && !destinations_[trainable.owner].expired();
+  }
 
   /// Whether any destination updates weights without a call of step().
   bool has_unattended() const;
 
-  /// Sends the given trainables to `destination` for as long as that lives.
-  /// Returns its number as their owner.
-  std::size_t assign(std::span<const std::size_t> indices,
+  /// Sends the gradients of `params` to `destination` while that lives, or
+  /// until it is released. Returns its number as their owner.
+  std::size_t assign(at::TensorList params,
                      const std::shared_ptr<Destination>& destination);
+  void release(std::size_t owner) { destinations_[owner].reset(); }
 
   /// Passes are synchronised while the sum of all `change` is zero.
   void suspend(int change) { suspended_ += change; }
@@ -84,16 +102,13 @@ class Reducer final : public BackwardListener,
   /// Refuses if the reducer has been retired.
   void check_in_use() const;
 
-  /// Outside a pass, collects the buckets of `owner`. With `average_rest` it
-  /// also averages those that have no owner.
-  void flush(std::size_t owner, const Quorum& quorum, bool average_rest);
-
-  /// For a rank that is out of inputs: takes part in the next event of those
-  /// that are not. Its kind is none if all ranks are out.
-  Quorum shadow();
+  /// Outside a pass, reduces the gradients as they are. All ranks call this.
+  void flush();
 
   void drop_gradients() const;
 
+  Reducer* reducer() override { return this; }
+  void before_gradient() override;
   void begin_pass() override;
   void gradient_ready(std::size_t index, bool again) override;
   void end_pass() override;
@@ -102,6 +117,10 @@ class Reducer final : public BackwardListener,
   void end_pass_apart(Swap swap) override;
 
  private:
+  /// Of a pass and of a flush, as events of the joiner.
+  static constexpr std::array kPassNames{
+      "backward()", "step() without a synchronised backward()"};
+
   struct Place {
     std::size_t bucket;
     std::size_t member;
@@ -115,7 +134,7 @@ class Reducer final : public BackwardListener,
   void require_plain_averaging() const;
   void check_not_stranded();
   void check_still_frozen() const;
-  void open_pass(const std::optional<Quorum>& quorum);
+  void open_pass(bool synchronised, bool is_flush = false);
   void lay_out();
   void start_filling();
   void launch_ready();
@@ -126,7 +145,9 @@ class Reducer final : public BackwardListener,
   Group channel_;
   Model model_;
   LayoutOptions layout_;
-  JoinState join_state_;
+  Joiner joiner_;
+  std::unordered_map<const void*, std::size_t> positions_;  // of the trainables
+  std::optional<Group> host_channel_;
   Compression compression_;
   std::shared_ptr<Destination> unowned_;
   std::vector<std::weak_ptr<Destination>> destinations_;  // by owner
@@ -144,7 +165,9 @@ class Reducer final : public BackwardListener,
   bool any_forward_syncs_ = false;          // likewise
 
   // The present pass.
-  std::optional<Quorum> quorum_;  // if it is synchronised
+  Pass pass_;
+  std::int64_t passes_ = 0;
+  bool averaged_ = false;
   std::vector<Arrival> seen_;
   std::int64_t turn_ = 0;
   std::vector<bool> collected_;     // by trainable
@@ -153,5 +176,8 @@ class Reducer final : public BackwardListener,
   bool communicating_ = false;
   std::vector<Work> works_;
 };
+
+/// The reducer of the first of `params` that a wrapper trains, if any.
+std::shared_ptr<Reducer> wrapper_of(at::TensorList params);
 
 }  // namespace costep::detail

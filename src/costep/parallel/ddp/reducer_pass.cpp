@@ -7,6 +7,11 @@
 
 namespace costep::detail {
 
+void Reducer::before_gradient() {
+  averaged_ = false;
+  for_each_destination([](Destination& each) { each.before_gradient(); });
+}
+
 void Reducer::begin_pass() {
   check_not_stranded();
   check_still_frozen();
@@ -14,17 +19,22 @@ void Reducer::begin_pass() {
   // them differ, no_sync() must hold now for the gradients to stay local.
   const std::optional<bool> last = std::exchange(last_forward_syncs_, {});
   const bool any = std::exchange(any_forward_syncs_, false);
-  if (last.value_or(false) || (suspended_ == 0 && (any || !last))) {
-    open_pass(join_state_.form_quorum(channel_, {Event::kPass}));
-  } else {
-    open_pass(std::nullopt);
-  }
+  open_pass(last.value_or(false) || (suspended_ == 0 && (any || !last)));
 }
 
-void Reducer::open_pass(const std::optional<Quorum>& quorum) {
-  quorum_ = quorum;
-  for_each_destination([&](Destination& each) { each.begin_pass(quorum); });
-  if (quorum) {
+void Reducer::flush() {
+  open_pass(/*synchronised=*/true, /*is_flush=*/true);
+  end_pass();
+}
+
+void Reducer::open_pass(bool synchronised, bool is_flush) {
+  pass_ = {.is_flush = is_flush};
+  averaged_ = false;
+  if (synchronised) {
+    pass_.quorum = joiner_.announce(&kPassNames[is_flush]);
+  }
+  for_each_destination([&](Destination& each) { each.begin_pass(pass_); });
+  if (synchronised) {
     seen_.assign(model_.trainables.size(), {});
     turn_ = 0;
     if (!learning_) {
@@ -44,7 +54,7 @@ void Reducer::start_filling() {
 }
 
 void Reducer::gradient_ready(std::size_t index, bool /*again*/) {
-  if (!quorum_) {
+  if (!pass_.quorum) {
     return;
   }
   const Trainable& trainable = model_.trainables[index];
@@ -92,17 +102,20 @@ void Reducer::launch_ready() {
 }
 
 void Reducer::end_pass() {
-  if (quorum_) {
+  if (pass_.quorum) {
     blame_uneven_inputs([&] { finish_pass(); });
+    ++passes_;
+    averaged_ = !has_hook();
   }
+  for_each_destination([](Destination& each) { each.end_pass(); });
 }
 
 void Reducer::finish_pass() {
-  const int root = quorum_->root;
+  const int root = pass_.quorum->root;
   if (learning_) {
     agree_on_arrivals(channel_, root, seen_, model_.trainables);
     expected_ = seen_;
-    learning_ = false;
+    learning_ = pass_.is_flush;
     buckets_.clear();
     start_filling();
   }
@@ -131,7 +144,6 @@ void Reducer::finish_pass() {
   }
   communicating_ = false;
   broadcast_buffers(root);
-  for_each_destination([](Destination& each) { each.end_pass(); });
 }
 
 void Reducer::broadcast_buffers(int root) const {
@@ -166,6 +178,7 @@ void Reducer::end_pass_apart(Swap swap) {
   });
   begin_pass();
   end_pass();
+  averaged_ = false;
 }
 
 }  // namespace costep::detail

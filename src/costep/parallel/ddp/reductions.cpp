@@ -20,8 +20,8 @@ class Averager final : public Destination {
  public:
   explicit Averager(Compression compression) : compression_(compression) {}
 
-  void begin_pass(const std::optional<Quorum>& quorum) override {
-    weight_ = quorum ? quorum->weight : 1;
+  void begin_pass(const Pass& pass) override {
+    weight_ = pass.quorum ? pass.quorum->weight : 1;
   }
 
   void reduce(const Bucket& bucket, const Group& channel) override {
@@ -99,7 +99,7 @@ class Hooked final : public Destination {
   CommHook hook_;
   AsyncCommHook async_;
   bool finds_unused_;
-  std::vector<Slot> slots_;  // a hook excludes fusing, so all buckets have one
+  std::vector<Slot> slots_;  // a hook excludes owners, so all buckets have one
 };
 
 }  // namespace

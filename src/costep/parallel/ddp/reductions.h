@@ -1,6 +1,6 @@
 #pragma once
 
-// The destinations of gradients that no fused optimizer takes.
+// The destinations of gradients that are not sharded.
 
 #include "costep/parallel/comm_hook.h"
 #include "costep/parallel/ddp/destination.h"

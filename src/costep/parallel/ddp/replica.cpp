@@ -11,7 +11,6 @@
 #include "costep/parallel/data_parallel.h"
 #include "costep/parallel/ddp/reducer.h"
 #include "costep/parallel/sharding/fuse.h"
-#include "costep/parallel/sharding/zero_step.h"
 
 namespace costep {
 
@@ -24,6 +23,9 @@ NoSync::~NoSync() { reducer_->suspend(-1); }
 
 namespace detail {
 namespace {
+
+/// An event, where running out of inputs is an error.
+constexpr const char* kForward = "forward()";
 
 /// The defined tensors, each under the first name that it has.
 std::vector<Trainable> distinct(const Replica::TensorsByName& tensors) {
@@ -82,11 +84,11 @@ Predecessors predecessors_of(const Reducer::Model& model) {
     if (!listener || !seen.insert(listener.get()).second) {
       continue;
     }
-    if (auto old = std::dynamic_pointer_cast<Reducer>(listener)) {
+    if (Reducer* old = listener->reducer()) {
       check_can_retire(*old, model);
-      found.wrappers.push_back(std::move(old));
+      found.wrappers.push_back(old->shared_from_this());
     } else if (const auto applied = applied_to(trainable.param)) {
-      found.optimizers.push_back({applied->core, Timing::kUnattended,
+      found.optimizers.push_back({applied->core, Timing::kUnattended, true,
                                   applied->options.accumulation_steps,
                                   applied->callbacks});
     }
@@ -125,12 +127,6 @@ Replica::Replica(const Model& model, const Group& group,
     everything.push_back(entry.param);
   }
   const Predecessors predecessors = predecessors_of(sorted);
-  for (const Fusion& fusion : predecessors.optimizers) {
-    fusion.callbacks.before();
-    const std::scoped_lock lock(fusion.core->mutex);
-    std::ranges::move(divide(fusion, sorted.trainables).lines,
-                      std::back_inserter(lines));
-  }
   require_agreement(group, "DistributedDataParallel: the ranks' models differ",
                     lines);
   if (sorted.trainables.empty()) {
@@ -142,6 +138,13 @@ Replica::Replica(const Model& model, const Group& group,
   reducer_ =
       std::make_shared<Reducer>(group.duplicate(), std::move(sorted), layout);
   reducer_->set_broadcast_buffers(options.broadcast_buffers);
+  for (const Fusion& fusion : predecessors.optimizers) {
+    fusion.callbacks.before();
+    const std::scoped_lock lock(fusion.core->mutex);
+    require_agreement(group,
+                      "DistributedDataParallel: the ranks' optimizers differ",
+                      check_fusion(fusion, *reducer_));
+  }
   for (const auto& old : predecessors.wrappers) {
     old->retire();
   }
@@ -164,17 +167,15 @@ void Replica::before_forward() {
     return;
   }
   reducer_->note_forward();
-  if (must_stay_even_ &&
-      !JoinState{.enabled = true}
-           .form_quorum(reducer_->channel(), {Event::kForward})
-           .full) {
+  if (must_stay_even_ && !reducer_->joiner().announce(kForward).full) {
     refuse("another rank has run out of inputs");
   }
 }
 
 void Replica::fuse_optimizer(Optimizer& optimizer, const FuseOptions& options) {
   fuse(reducer_, {optimizer.core(),
-                  options.in_backward ? Timing::kInBackward : Timing::kInStep});
+                  options.in_backward ? Timing::kInBackward : Timing::kInStep,
+                  options.shard_gradients});
 }
 
 void Replica::unfuse_optimizer(Optimizer& optimizer) {
@@ -199,40 +200,45 @@ void Replica::register_comm_hook(CommHook hook) {
 
 void Replica::join(const std::function<void()>& loop,
                    const JoinOptions& options) {
-  JoinState& join_state = reducer_->join_state();
-  const auto leave = c10::make_scope_exit([&] {
-    join_state = {};
-    must_stay_even_ = false;
-  });
-  join_state = {true, options.divide_by_initial_world_size};
-  join_state.optimizers.emplace();
+  Joiner& joiner = reducer_->joiner();
+  const auto scope = std::make_shared<bool>();  // of the events that follow
   for (const Optimizer* optimizer : options.optimizers) {
     if (optimizer == nullptr) {
       refuse("join: one of the optimizers is null");
     }
-    join_state.optimizers->push_back(optimizer->core().get());
+    if (const auto& core = optimizer->core(); !joiner.has(core.get())) {
+      enrol_steps(joiner, {core}, scope);
+    }
   }
+  joiner.enrol(kForward, kForward, scope, [&] {
+    refuse("rank ", reducer_->channel().rank(), " has run out of inputs");
+  });
+  const auto leave = c10::make_scope_exit([&] {
+    joiner.options = {};
+    must_stay_even_ = false;
+  });
+  joiner.options = {true, options.divide_by_initial_world_size};
   must_stay_even_ = options.throw_on_early_termination;
   loop();
   bool had_last_inputs = true;
-  for (Quorum quorum;
-       (quorum = reducer_->shadow()).event.kind != Event::kNone;) {
-    if (quorum.event.kind == Event::kZeroStep) {
-      shadow_zero_step(join_state, quorum);
-    } else if (quorum.event.kind == Event::kForward) {
-      refuse("rank ", reducer_->channel().rank(), " has run out of inputs");
-    }
+  while (follow()) {
     had_last_inputs = false;
   }
   end_join(had_last_inputs);
 }
 
+bool Replica::follow() {
+  reducer_->check_in_use();
+  reducer_->settle();
+  return reducer_->joiner().follow();
+}
+
 void Replica::end_join(bool had_last_inputs) {
   const Group& channel = reducer_->channel();
-  const int root =
-      JoinState{.enabled = true}
-          .form_quorum(channel, {had_last_inputs ? Event::kPass : Event::kNone})
-          .root;
+  const auto lasted = gather_numbers(channel, had_last_inputs ? 1 : 0);
+  const auto root =
+      static_cast<int>(std::max_element(lasted.rbegin(), lasted.rend()).base() -
+                       1 - lasted.begin());
   std::vector<at::Tensor> tensors;
   for (const Trainable& trainable : reducer_->model().trainables) {
     tensors.push_back(trainable.param);

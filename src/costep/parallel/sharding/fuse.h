@@ -2,12 +2,9 @@
 
 #include "costep/optim/applied.h"
 #include "costep/optim/core.h"
+#include "costep/parallel/ddp/reducer.h"
 
 namespace costep::detail {
-
-class Reducer;
-struct Division;
-struct Trainable;
 
 /// When a fused update runs.
 enum class Timing : std::uint8_t {
@@ -20,20 +17,31 @@ enum class Timing : std::uint8_t {
 struct Fusion {
   std::shared_ptr<OptimizerCore> core;
   Timing timing = Timing::kInStep;
-  std::int64_t period = 1;  ///< the passes that make an unattended update
+  bool shard_gradients = false;  ///< which the other timings imply
+  std::int64_t period = 1;       ///< the passes that make an unattended update
 
   /// Called around an update that no call of step() has asked for.
   PassCallbacks callbacks;
+
+  bool scatters() const { return shard_gradients || timing != Timing::kInStep; }
 };
 
-/// Finds the optimizer's parameters among `trainables`, or refuses.
-Division divide(const Fusion& fusion, std::span<const Trainable> trainables);
+/// Refuses an optimizer that cannot be fused so, and otherwise returns what the
+/// ranks must agree on.
+std::vector<std::string> check_fusion(const Fusion& fusion,
+                                      const Reducer& reducer);
 
-/// Makes the optimizer update in the reduction: each rank averages, updates and
-/// publishes its own shard of each parameter, and keeps that shard's state.
+/// Lets an idle rank repeat the steps of an optimizer while `owner` lives.
+void enrol_steps(Joiner& joiner, const Fusion& fusion,
+                 std::weak_ptr<void> owner);
+
+/// Shares the optimizer's update out among the ranks, or makes it ordinary
+/// again, with the whole state. All ranks call these.
 void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion);
+void unfuse(Reducer& reducer, OptimizerCore& core);
 
-/// Makes a fused optimizer an ordinary one, with the whole state.
-void unfuse(const Reducer& reducer, OptimizerCore& core);
+/// Shards the state of `core` by element over the ranks of `joiner`, all of
+/// which call this. Gradients are taken from `.grad`, as averaged already.
+void place_zero(OptimizerCore& core, std::shared_ptr<Joiner> joiner);
 
 }  // namespace costep::detail

@@ -4,7 +4,6 @@
 #include <c10/util/hash.h>
 
 #include <iomanip>
-#include <sstream>
 
 #include "costep/parallel/agreement.h"
 
@@ -27,69 +26,70 @@ void for_each_option(auto&& options, const auto& visit) {
   }
 }
 
-/// Calls `visit(group, name, number)` for each setting.
-void for_each_setting(std::span<const ParamGroup> groups,
-                      const StepOptions& options, const auto& visit) {
-  for (int g = 0; g < std::ssize(groups); ++g) {
-    for_each_option(groups[g].options(), [&](const auto& name, double number) {
-      visit(g, name, number);
-    });
-  }
-  visit(-1, "grad_scale", options.grad_scale);
-  visit(-1, "loss_scale", options.loss_scale.value_or(kUnset));
-  visit(-1, "grad_norm", options.grad_norm.value_or(kUnset));
-}
-
 }  // namespace
 
-std::uint64_t fingerprint(std::span<const ParamGroup> groups,
-                          const StepOptions& options) {
+Settings::Settings(std::span<const ParamGroup> groups,
+                   const StepOptions& options)
+    : own_(groups),
+      options_{options.grad_scale, options.loss_scale, options.grad_norm} {
+  check_step_options(options);
+  overflowed_ =
+      options.found_inf.defined() && at::Tensor(options.found_inf).is_nonzero();
+  if (options.scaler_scale.defined()) {
+    options_.grad_scale /= at::Tensor(options.scaler_scale).item<double>();
+  }
+}
+
+/// Calls `visit(group, name, number)` for each setting.
+void Settings::for_each(const auto& visit) const {
+  for (int g = 0; g < std::ssize(groups()); ++g) {
+    for_each_option(groups()[g].options(), [&](const auto& name, double value) {
+      visit(g, name, value);
+    });
+  }
+  visit(-1, "grad_scale", options_.grad_scale);
+  visit(-1, "loss_scale", options_.loss_scale.value_or(kUnset));
+  visit(-1, "grad_norm", options_.grad_norm.value_or(kUnset));
+  visit(-1, "found_inf", overflowed_);
+}
+
+std::uint64_t Settings::hash() const {
   std::size_t hash = 0;
-  for_each_setting(groups, options, [&](int, const auto&, double number) {
+  for_each([&](int, const auto&, double number) {
     hash = c10::hash_combine(hash, std::hash<double>{}(number));
   });
   return hash;
 }
 
-void require_same_settings(const Group& channel,
-                           std::span<const ParamGroup> groups,
-                           const StepOptions& options) {
+void Settings::require_same(const Group& channel) const {
   std::vector<std::string> lines;
-  for_each_setting(groups, options,
-                   [&](int group, const auto& name, double number) {
-                     std::ostringstream line;
-                     line << name << " " << std::setprecision(17) << number
-                          << (group < 0 ? "" : c10::str(" in group ", group));
-                     lines.push_back(line.str());
-                   });
+  for_each([&](int group, const auto& name, double number) {
+    lines.push_back(c10::str(name, " ", std::setprecision(17), number,
+                             group < 0 ? "" : c10::str(" in group ", group)));
+  });
   require_agreement(channel,
                     "a sharded optimizer needs the same options on every rank",
                     lines);
 }
 
-std::vector<ParamGroup> borrow_settings(const Group& channel,
-                                        const Quorum& quorum,
-                                        std::span<const ParamGroup> groups,
-                                        StepOptions& options) {
+void Settings::share(const Group& channel, const Quorum& quorum) {
   if (quorum.full) {
-    return {};
+    return;
   }
   std::vector<double> numbers;
-  for_each_setting(groups, options, [&](int, const auto&, double number) {
-    numbers.push_back(number);
-  });
+  for_each([&](int, const auto&, double number) { numbers.push_back(number); });
   if (!all_equal(channel, numbers.size())) {
-    require_same_settings(channel, groups, options);
+    require_same(channel);
   }
   channel.broadcast(
       at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kDouble),
       quorum.root);
   if (quorum.here) {
-    return {};
+    return;
   }
-  std::vector<ParamGroup> borrowed(groups.begin(), groups.end());
+  borrowed_.assign(own_.begin(), own_.end());
   auto next = numbers.begin();
-  for (ParamGroup& group : borrowed) {
+  for (ParamGroup& group : borrowed_) {
     OptionMap taken = group.options();
     for_each_option(taken, [&]<class T>(const auto&, T& number) {
       number = static_cast<T>(*next++);
@@ -99,10 +99,8 @@ std::vector<ParamGroup> borrow_settings(const Group& channel,
   const auto optional = [](double number) {
     return number == kUnset ? std::nullopt : std::optional(number);
   };
-  options.grad_scale = next[0];
-  options.loss_scale = optional(next[1]);
-  options.grad_norm = optional(next[2]);
-  return borrowed;
+  options_ = {next[0], optional(next[1]), optional(next[2])};
+  overflowed_ = next[3] != 0;
 }
 
 }  // namespace costep::detail

@@ -1,27 +1,41 @@
 #pragma once
 
-// An update's settings are its groups' options and its StepOptions.
-
 #include "costep/optim/core.h"
-#include "costep/parallel/join/quorum.h"
+#include "costep/parallel/join/joiner.h"
 
 namespace costep::detail {
 
-/// A hash of the settings.
-std::uint64_t fingerprint(std::span<const ParamGroup> groups,
-                          const StepOptions& options);
+/// The numbers that one update runs with, which all its ranks must share: the
+/// options of the groups and of the step. `groups` must outlive it.
+class Settings {
+ public:
+  /// Reads a scaler's tensors, which may wait for a GPU.
+  Settings(std::span<const ParamGroup> groups, const StepOptions& options);
 
-/// Refuses on every rank, naming a setting, unless all have the same.
-void require_same_settings(const Group& channel,
-                           std::span<const ParamGroup> groups,
-                           const StepOptions& options);
+  std::span<const ParamGroup> groups() const {
+    return borrowed_.empty() ? own_ : borrowed_;
+  }
+  const StepOptions& options() const { return options_; }
 
-/// If some ranks are absent, whose own settings are stale, gives those the
-/// root's `options` and returns them its groups. Others get no groups. All
-/// ranks call this.
-std::vector<ParamGroup> borrow_settings(const Group& channel,
-                                        const Quorum& quorum,
-                                        std::span<const ParamGroup> groups,
-                                        StepOptions& options);
+  /// Whether a scaler has found an overflow, so that no step follows.
+  bool overflowed() const { return overflowed_; }
+
+  std::uint64_t hash() const;
+
+  /// Refuses on every rank, naming a setting, unless all have the same.
+  void require_same(const Group& channel) const;
+
+  /// Gives the idle ranks the root's, since their own are stale. All ranks call
+  /// this.
+  void share(const Group& channel, const Quorum& quorum);
+
+ private:
+  void for_each(const auto& visit) const;
+
+  std::span<const ParamGroup> own_;
+  std::vector<ParamGroup> borrowed_;
+  StepOptions options_;
+  bool overflowed_;
+};
 
 }  // namespace costep::detail

@@ -1,68 +1,61 @@
 #pragma once
 
-#include "costep/optim/core.h"
+#include "costep/optim/param_state.h"
 #include "costep/parallel/ddp/bucket.h"
+#include "costep/parallel/sharding/partition.h"
 
 namespace costep::detail {
 
-/// The memory of a tensor without gaps, in one dimension.
-inline at::Tensor flat_view(const at::Tensor& tensor) {
-  return tensor.as_strided({tensor.numel()}, {1});
-}
-
-/// A parameter that has moved into the arena, and this rank's share of its
-/// update: a run of its elements in the order of memory.
+/// A parameter whose update is shared out. Each rank owns a *run* of its
+/// elements, counted in the order of memory that the parameter had at first.
 struct Shard {
   Trainable trainable;
+  std::vector<std::int64_t> sizes;
+  Bounds bounds;
   std::size_t group = 0;  ///< in the optimizer
   std::size_t index = 0;  ///< among the optimizer's parameters
 
-  std::vector<std::int64_t> bounds;  ///< rank r owns [bounds[r], bounds[r + 1])
-  at::Tensor home;                   ///< its place in the arena, or on its GPU
-  at::Tensor flat;                   ///< the same memory, in one dimension
-  at::Tensor own;                    ///< this rank's part of `flat`
-  ParamState state;                  ///< of `own`
+  at::Tensor weights;  ///< where an update writes, from open() on
+  at::Tensor own;      ///< this rank's run of them
 
   std::int64_t elements_of(int rank) const {
     return bounds[rank + 1] - bounds[rank];
   }
 
-  /// Rank `rank`'s part of `tensor`, whose elements start at `offset`.
-  at::Tensor part(const at::Tensor& tensor, int rank,
-                  std::int64_t offset = 0) const {
-    return tensor.narrow(0, offset + bounds[rank], elements_of(rank));
+  std::int64_t longest_run() const {
+    return std::transform_reduce(bounds.begin() + 1, bounds.end(),
+                                 bounds.begin(), std::int64_t{0},
+                                 std::ranges::max, std::minus{});
   }
 
-  /// The elements of `tensor`, which is shaped like the parameter, in the order
-  /// of `flat`. It is a view where that is possible.
-  at::Tensor flatten(const at::Tensor& tensor) const;
+  /// A tensor with the parameter's shape and that order of memory.
+  at::Tensor empty(const at::TensorOptions& options) const;
 
-  /// Moves the parameter home if it is elsewhere, as after torch::load.
-  void bring_home() const;
+  /// `tensor` in that order, or else a copy. Refuses another shape.
+  at::Tensor laid_out(const at::Tensor& tensor) const;
 
-  /// Tells a GPU's allocator that the current stream too will use state that an
-  /// update on a side stream has created.
-  void share_new_state();
+  /// A rank's run of a tensor that is shaped like the parameter.
+  at::Tensor run_of(const at::Tensor& tensor, int rank) const;
 
-  /// This rank's part of the whole parameter's state.
-  ParamState part_of(const ParamState& whole, const ErasedRule& rule,
-                     int rank) const;
+  /// Every rank's.
+  std::vector<at::Tensor> runs_of(const at::Tensor& tensor) const;
 
-  /// The whole parameter's state, on rank `to` or on all. All ranks call this.
-  ParamState gather_state(const ErasedRule& rule, const Group& channel,
-                          std::optional<int> to) const;
+  /// Sets `weights` to the parameter's own memory, wherever that is now, or to
+  /// a copy if it is laid out differently. With `elsewhere`, only this rank's
+  /// run is copied there, and the parameter keeps its values until close().
+  void open(int rank, const at::Tensor& elsewhere = {});
+
+  /// Gives the parameter `weights`, and tells autograd that it has changed.
+  void close();
+
+  /// Whether a tensor of the state is a rank's run, and not the whole.
+  bool is_run(const at::Tensor& tensor, int rank) const {
+    return tensor.dim() == 1 && tensor.numel() == elements_of(rank);
+  }
+
+  /// `state`, with each whole tensor replaced by a copy of the rank's run. With
+  /// `all`, even a tensor that this rank owns entirely is copied.
+  ParamState cut(const ParamState& state, int rank, bool all = false) const;
 };
-
-/// Moves the shards' parameters into a new block, and divides each among the
-/// ranks in whole cache lines. The lines that are left over go to the ranks in
-/// turn, so all get equal shares however small the tensors are. A parameter on
-/// a GPU moves only if it has gaps.
-SharedBlock place_shards(const Group& channel, std::span<Shard> shards);
-
-/// Refuses parameters that share memory, which moving them would separate.
-void check_disjoint(std::span<const Shard> shards);
-
-/// Sends each rank's part of the shards' weights to all the others.
-void gather_weights(const Group& channel, std::span<Shard* const> shards);
 
 }  // namespace costep::detail

@@ -1,12 +1,11 @@
-#include "costep/parallel/zero.h"
+// ZeroRedundancyOptimizer: a sharded update on gradients that some wrapper has
+// averaged already.
 
-#include <algorithm>
-#include <numeric>
+#include "costep/parallel/zero.h"
 
 #include "costep/optim/gradients.h"
 #include "costep/parallel/agreement.h"
-#include "costep/parallel/broadcast.h"
-#include "costep/parallel/sharding/zero_step.h"
+#include "costep/parallel/sharding/placements.h"
 
 namespace costep {
 namespace detail {
@@ -19,83 +18,121 @@ Trainable numbered(std::size_t index, const at::Tensor& param) {
   return trainable_of(c10::str("parameter ", index), param);
 }
 
+/// Announces a step, and gives idle ranks its gradients and any `settings`.
+/// PyTorch's Join enables the optimizer's `own` joiner. Otherwise the step is
+/// an event of the wrapper's, which knows it by `key` if it was told of it.
+Quorum announce_step(Joiner& own, const void* key, at::TensorList params,
+                     Settings* settings) {
+  const auto wrapper = wrapper_of(params);
+  const bool theirs =
+      wrapper && (!own.options.enabled || wrapper->joiner().has(key));
+  Joiner& joiner = theirs ? wrapper->joiner() : own;
+  const Quorum quorum = joiner.announce(theirs ? key : &own);
+  if (settings != nullptr) {
+    settings->share(joiner.channel(), quorum);
+  }
+  share_gradients(joiner.channel(), quorum, params);
+  return quorum;
+}
+
+class Zero final : public DividedPlacement,
+                   public std::enable_shared_from_this<Zero> {
+ public:
+  explicit Zero(std::shared_ptr<Joiner> joiner)
+      : DividedPlacement(joiner->channel()), joiner_(std::move(joiner)) {}
+
+  Kind kind() const override { return Kind::kZero; }
+  View view() const override { return whole_ ? View::kWhole : View::kOwnPart; }
+
+  StepResult step(OptimizerCore& core, const StepOptions& options) override {
+    Settings settings(core.groups, options);
+    announce_step(*joiner_, &core, params_, &settings);
+    return run(core, settings, averaged_gradient);
+  }
+
+  std::shared_ptr<Placement> leave(OptimizerCore& /*core*/) override {
+    return shared_from_this();  // unfusing leaves it as it is
+  }
+
+  void regroup(OptimizerCore& core,
+               std::span<const ParamGroup> groups) override {
+    std::vector<at::Tensor> params = params_of(groups);
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      if (i == params.size() || !params[i].is_same(params_[i])) {
+        Placement::regroup(core, groups);  // which refuses
+      }
+    }
+    refuse_overlaps(groups);
+    std::vector<std::string> lines;
+    for_each_param(groups, [&](const ParamGroup& group, std::size_t index,
+                               const at::Tensor& param) {
+      lines.push_back(
+          describe(group, &group - groups.data(), numbered(index, param)));
+    });
+    require_agreement(update_.channel(), kDiffer, lines);
+    for_each_param(groups, [&](const ParamGroup& group, std::size_t index,
+                               const at::Tensor& param) {
+      if (const Trainable trainable = numbered(index, param);
+          index >= params_.size() && can_divide(group, trainable)) {
+        update_.add(trainable, &group - groups.data(), index);
+      }
+    });
+    params_ = std::move(params);
+  }
+
+ private:
+  std::shared_ptr<Joiner> joiner_;
+  std::vector<at::Tensor> params_;
+};
+
 }  // namespace
 
-void shard_state(OptimizerCore& core, const Group& channel) {
+void place_zero(OptimizerCore& core, std::shared_ptr<Joiner> joiner) {
   const std::scoped_lock lock(core.mutex);
-  if (core.placement) {
-    refuse("this optimizer is already ", core.placement->description());
-  }
-  Division division;
-  core.for_each_param(
-      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
-        division.add(core, group, index, numbered(index, param));
-      });
-  check_disjoint(division.shards);
-  require_agreement(channel, kDiffer, division.lines);
-  core.place(std::make_shared<ZeroStep>(channel, core, std::move(division)));
+  const auto zero = std::make_shared<Zero>(std::move(joiner));
+  zero->regroup(core, core.groups);
+  core.place(zero);
 }
+
+TensorOwners::TensorOwners(const Group& group)
+    : joiner_(std::make_shared<Joiner>(group.duplicate())),
+      update_(std::make_shared<ShardedUpdate>(joiner_->channel())) {}
 
 std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
+  std::vector<Trainable> trainables;
   std::vector<std::string> lines;
-  lines.reserve(params.size());
   for (const at::Tensor& param : params) {
-    lines.push_back(c10::str(describe(numbered(lines.size(), param)),
-                             param.requires_grad() ? "" : ", frozen"));
+    trainables.push_back(numbered(params_.size() + lines.size(), param));
+    lines.push_back(describe(trainables.back()) +
+                    (param.requires_grad() ? "" : ", frozen"));
   }
-  require_agreement(channel_, kDiffer, lines);
-
-  // A frozen tensor has no state. The largest go first, to the emptiest rank.
-  const auto weight_of = [](const at::Tensor& param) {
-    return param.requires_grad() ? param.nbytes() : 0;
-  };
-  std::vector<std::size_t> loads;
-  loads.reserve(owned_.size());
-  for (const std::vector<at::Tensor>& owned : owned_) {
-    loads.push_back(std::transform_reduce(
-        owned.begin(), owned.end(), std::size_t{0}, std::plus{}, weight_of));
-  }
-  std::vector<std::size_t> order(params.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{},
-                           [&](std::size_t i) { return weight_of(params[i]); });
-  std::vector<int> owners(params.size());
-  for (const std::size_t i : order) {
-    const auto emptiest = std::ranges::min_element(loads);
-    *emptiest += weight_of(params[i]);
-    owners[i] = static_cast<int>(emptiest - loads.begin());
-    owned_[owners[i]].push_back(params[i]);
-  }
-  return owners;
+  require_agreement(update_->channel(), kDiffer, lines);
+  params_.insert(params_.end(), params.begin(), params.end());
+  return update_->add_whole(trainables);
 }
 
-void TensorOwners::begin_step() const {
-  for (const std::vector<at::Tensor>& owned : owned_) {
-    const auto wrapped = std::ranges::find_if(owned, is_wrapped);
-    if (wrapped != owned.end()) {
-      announce_zero_step(*wrapped, nullptr);
-      return;
-    }
-  }
+std::optional<int> TensorOwners::begin_step() const {
+  const Quorum quorum = announce_step(*joiner_, this, params_, nullptr);
+  return quorum.full ? std::nullopt : std::optional(quorum.root);
 }
 
 void TensorOwners::zero_grad(bool set_to_none) const {
-  for (const std::vector<at::Tensor>& owned : owned_) {
-    for (const at::Tensor& param : owned) {
-      clear_gradient(param, set_to_none);
-    }
+  for (const at::Tensor& param : params_) {
+    clear_gradient(param, set_to_none);
   }
 }
 
 void TensorOwners::publish() const {
-  for (int rank = 0; rank < channel_.size(); ++rank) {
-    std::vector<at::Tensor> trained;
-    std::ranges::copy_if(
-        owned_[rank], std::back_inserter(trained), [](const at::Tensor& param) {
-          return param.requires_grad() || param.grad().defined();
-        });
-    broadcast_all(channel_, trained, rank);
+  const c10::NoGradGuard no_grad;
+  std::vector<Shard*> trained;
+  for (Shard& shard : update_->shards()) {
+    const at::Tensor& param = shard.trainable.param;
+    if (param.requires_grad() || param.grad().defined()) {
+      trained.emplace_back(&shard)->open(update_->channel().rank());
+    }
   }
+  update_->publish(trained);
+  std::ranges::for_each(trained, &Shard::close);
 }
 
 }  // namespace detail
@@ -103,36 +140,15 @@ void TensorOwners::publish() const {
 ZeroRedundancyOptimizer<Optimizer>::ZeroRedundancyOptimizer(
     std::vector<at::Tensor> params, const Group& group, AnyRule rule,
     const OptimizerOptions& options)
-    : Optimizer(std::move(params), std::move(rule), options),
-      channel_(group.duplicate()) {
-  detail::shard_state(*core(), channel_);
-}
+    : ZeroRedundancyOptimizer({{std::move(params), std::move(rule),
+                                options.max_grad_norm, options.master_weights}},
+                              group) {}
 
 ZeroRedundancyOptimizer<Optimizer>::ZeroRedundancyOptimizer(
     std::vector<ParamGroup> groups, const Group& group)
-    : Optimizer(std::move(groups)), channel_(group.duplicate()) {
-  detail::shard_state(*core(), channel_);
-}
-
-void ZeroRedundancyOptimizer<Optimizer>::add_param_group(ParamGroup group) {
-  detail::OptimizerCore& shared = *core();
-  const std::scoped_lock lock(shared.mutex);
-  if (!shared.placement || shared.placement->reduces_gradients()) {
-    Optimizer::add_param_group(std::move(group));  // it is, or was, fused
-    return;
-  }
-  detail::unshard(shared);
-  const std::vector<ParamGroup> before = shared.groups;
-  const std::size_t count = shared.states.size();
-  try {
-    Optimizer::add_param_group(std::move(group));
-    detail::shard_state(shared, channel_);
-  } catch (const UsageError&) {
-    shared.groups = before;
-    shared.states.resize(count);
-    detail::shard_state(shared, channel_);
-    throw;
-  }
+    : Optimizer(std::move(groups)) {
+  detail::place_zero(*core(),
+                     std::make_shared<detail::Joiner>(group.duplicate()));
 }
 
 }  // namespace costep

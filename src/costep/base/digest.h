@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace costep::detail {
+
+/// A checksum of a dense tensor's dtype and bits, in the order of its memory,
+/// chained onto `seed`. The tensor may be undefined. It waits for a GPU.
+std::uint64_t digest_of(const at::Tensor& tensor, std::uint64_t seed = 0);
+
+}  // namespace costep::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "costep/parallel/sharding/shard.h"
+
+namespace costep::detail {
+
+/// Brings each rank's run of the shards' `weights` to all the other ranks.
+///
+/// Ranks that share memory go in rounds: each copies the next part of its runs
+/// into a slot that fits the cache, and after a barrier copies its peers' slots
+/// out. Rounds alternate between two slots, so the next barrier frees each.
+/// Other ranks all-gather.
+class Publisher {
+ public:
+  explicit Publisher(Group channel) : channel_(std::move(channel)) {}
+
+  /// All ranks call this, with the same shards. In shared memory it includes a
+  /// barrier even if there are none.
+  void publish(std::span<Shard* const> shards);
+
+ private:
+  void through_shared_memory(std::span<Shard* const> shards);
+
+  Group channel_;
+  SharedBlock slots_;
+  std::int64_t rounds_ = 0;
+};
+
+}  // namespace costep::detail

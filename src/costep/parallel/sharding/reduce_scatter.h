@@ -1,0 +1,37 @@
+#pragma once
+
+#include "costep/parallel/ddp/reductions.h"
+#include "costep/parallel/sharding/shard.h"
+
+namespace costep::detail {
+
+/// A source of gradients: it gives each rank the average of its own runs of the
+/// gradients in one bucket.
+class ReduceScatter {
+ public:
+  /// `shards` are those of the bucket's members.
+  ReduceScatter(std::shared_ptr<Bucket> bucket, std::vector<Shard*> shards,
+                const Group& channel, Compression compression);
+
+  std::span<Shard* const> shards() const { return shards_; }
+
+  /// Averages, and multiplies by `weight`.
+  void run(const Group& channel, double weight) const;
+
+  /// This rank's run of member `m`; undefined if no rank had that gradient.
+  at::Tensor gradient(std::size_t m) const {
+    return bucket_->any_rank_has(m, flags_) ? runs_[m] : at::Tensor();
+  }
+
+ private:
+  void run_packed(const Group& channel) const;
+
+  std::shared_ptr<Bucket> bucket_;
+  std::vector<Shard*> shards_;
+  Compression compression_;
+  at::Tensor received_;  // flags_, then runs_
+  at::Tensor flags_;
+  std::vector<at::Tensor> runs_;
+};
+
+}  // namespace costep::detail

@@ -1,0 +1,93 @@
+#include "costep/parallel/sharding/shared_state.h"
+
+#include <atomic>
+
+namespace costep::detail {
+namespace {
+
+std::atomic<std::uint64_t>& count_at(std::byte* address) {
+  return *reinterpret_cast<std::atomic<std::uint64_t>*>(address);
+}
+
+}  // namespace
+
+void SharedState::begin_writing(const Group& channel) {
+  if (counter_.data() == nullptr) {
+    counter_ = channel.allocate(sizeof(writes_));
+  }
+  count_at(counter_.data()) = ++writes_;
+}
+
+void SharedState::end_writing(const ShardedUpdate& update,
+                              OptimizerCore& core) {
+  std::vector<std::pair<at::Tensor*, Home*>> moving;
+  std::vector<std::pair<const at::Tensor*, Home*>> homeless;
+  std::int64_t bytes = 0;
+  homes_.resize(update.shards().size());
+  for (auto homes = homes_.begin(); const Shard& shard : update.shards()) {
+    ParamState& state = core.states[shard.index];
+    for (Home* next = (homes++)->data();
+         at::Tensor* run : state.per_element()) {
+      Home& home = *next++;
+      if (!run->defined()) {
+        home = {};
+      } else if (!run->is_same(home.run)) {
+        moving.emplace_back(run, &home);
+        state.renewed = true;
+        if (!home.run.defined() || home.run.dtype() != run->dtype()) {
+          homeless.emplace_back(run, &home);
+          home.offset = bytes;
+          bytes += padded(shard.longest_run() * run->element_size());
+        }
+      }
+    }
+  }
+  if (!homeless.empty()) {
+    const StateMode mode;
+    const SharedBlock block = update.channel().allocate(bytes);
+    for (const auto& [run, home] : homeless) {
+      home->block = block;
+      home->run = block.tensor(home->offset, run->sizes(), run->scalar_type());
+    }
+  }
+  for (const auto& [run, home] : moving) {
+    *run = home->run.copy_(*run);
+  }
+  count_at(counter_.data()) = ++writes_;
+}
+
+void SharedState::read(const ShardedUpdate& update, OptimizerCore& core) const {
+  const StateMode mode;
+  std::vector<ParamState> states = core.states;
+  for (std::size_t s = 0; s < homes_.size(); ++s) {
+    const Shard& shard = update.shards()[s];
+    ParamState& state = states[shard.index];
+    state = state.with_own_counters();
+    for (auto home = homes_[s].begin();
+         at::Tensor* whole : state.per_element()) {
+      const auto& [block, offset, run] = *home++;
+      *whole = run.defined() ? shard.empty(run.options()) : at::Tensor();
+      for (int rank = 0; run.defined() && rank < update.channel().size();
+           ++rank) {
+        std::copy_n(
+            kernels::displace(block.data(), offset + block.copies()[rank]),
+            shard.elements_of(rank) * run.element_size(),
+            static_cast<std::byte*>(whole->data_ptr()) +
+                shard.bounds[rank] * run.element_size());
+      }
+    }
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);
+  for (const std::ptrdiff_t copy : counter_.copies()) {
+    if (count_at(kernels::displace(counter_.data(), copy)) != writes_ ||
+        writes_ % 2 != 0) {
+      throw CommError(
+          "the state of this fused optimizer is gone: a step has failed "
+          "halfway, or this is a forked child whose parent has gone on "
+          "training; for a child, take state_dict() before the fork");
+    }
+  }
+  core.states = std::move(states);
+}
+
+}  // namespace costep::detail
