@@ -205,11 +205,14 @@ def test_a_fused_model_is_freed(rank, mode):
 
 
 @on_threads(2)
-def test_gradients_too_large_for_the_cache(rank):
+def test_gradients_too_large_for_the_cache(rank, mode):
     layer = torch.nn.Linear(2051, 2049, bias=False)
     model = costep.DistributedDataParallel(layer)
     optimizer = costep.optim.SGD(model.parameters(), lr=1)
-    model.fuse_optimizer(optimizer)
+    if mode != "averaged":
+        model.fuse_optimizer(
+            optimizer, mode == "in_backward", mode == "sharded"
+        )
     before = layer.weight.detach().clone()
     x, y = torch.arange(2051.0), torch.arange(2049.0)
     model(x * (1 + 2 * rank)).backward(y)

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 
@@ -49,6 +50,30 @@ void copy_gradient(const at::Tensor& view, const at::Tensor& grad,
   }
 }
 
+void require_like(const at::Tensor& view, const at::Tensor& grad,
+                  const Trainable& trainable) {
+  if (grad.sizes() != view.sizes() || grad.dtype() != view.dtype() ||
+      grad.device() != view.device()) {
+    refuse("the gradient of '", trainable.name, "' is ", grad.toString(),
+           grad.sizes(), ", but the parameter was ", view.toString(),
+           view.sizes(), " when it was wrapped; convert the model first");
+  }
+}
+
+/// `grad` itself if it is laid out as on the other ranks, or else a copy.
+at::Tensor as_dense(const Bucket::Member& member, const at::Tensor& grad) {
+  const std::vector<std::int64_t>& strides = member.trainable.strides;
+  if (grad.defined()) {
+    require_like(member.view, grad, member.trainable);
+    if (is_plain(grad) && grad.strides() == strides) {
+      return grad;
+    }
+  }
+  const at::Tensor dense =
+      at::empty_strided(member.view.sizes(), strides, member.view.options());
+  return grad.defined() ? dense.copy_(grad.to_dense()) : dense.zero_();
+}
+
 void collect_dense(Bucket::Member& member, at::Tensor& grad,
                    std::int64_t block_bytes) {
   const at::Tensor& view = member.view;
@@ -59,12 +84,7 @@ void collect_dense(Bucket::Member& member, at::Tensor& grad,
   if (grad.is_same(member.loan) && grad.is_same(loan_of(member))) {
     return;
   }
-  if (grad.sizes() != view.sizes() || grad.dtype() != view.dtype() ||
-      grad.device() != view.device()) {
-    refuse("the gradient of '", member.trainable.name, "' is ", grad.toString(),
-           grad.sizes(), ", but the parameter was ", view.toString(),
-           view.sizes(), " when it was wrapped; convert the model first");
-  }
+  require_like(view, grad, member.trainable);
   if (grad.is_sparse()) {
     view.zero_().add_(grad);
   } else {
@@ -126,8 +146,10 @@ void Bucket::collect(std::size_t m) {
   Member& member = members[m];
   at::Tensor& grad = member.trainable.param.mutable_grad();
   member.present = grad.defined();
-  if (is_sparse) {
-    sparse = as_sparse(member.trainable, grad);
+  if (kind == Kind::kSparse) {
+    alone = as_sparse(member.trainable, grad);
+  } else if (kind == Kind::kInPlace) {
+    alone = as_dense(member, grad);
   } else {
     collect_dense(member, grad, block.bytes());
   }
@@ -161,10 +183,9 @@ void Bucket::deliver() {
     Member& member = members[m];
     at::Tensor& grad = member.trainable.param.mutable_grad();
     if (!any_rank_has(m, flags)) {
-      continue;
-    }
-    if (is_sparse) {
-      grad = std::exchange(sparse, {});
+      alone.reset();
+    } else if (kind != Kind::kCopied) {
+      grad = std::exchange(alone, {});
     } else if (member.loan.defined()) {
       grad = loan_of(member);
     } else if (grad.defined() && grad.layout() == at::kStrided) {

@@ -41,8 +41,15 @@ std::string describe(const Trainable& trainable);
 /// gradient, else 0. The flags are reduced with the gradients, which tells
 /// every rank whether any had one.
 ///
-/// A sparse gradient has a bucket to itself, whose `data` is only its flag.
+/// A gradient that is not copied has a bucket to itself, whose `data` is only
+/// its flag.
 struct Bucket {
+  enum class Kind : std::uint8_t {
+    kCopied,
+    kSparse,
+    kInPlace,  ///< reduced where it lies, once backward no longer looks at it
+  };
+
   struct Member {
     std::size_t index;  ///< among the trainables
     Trainable trainable;
@@ -54,19 +61,20 @@ struct Bucket {
 
   std::size_t index = 0;
   bool is_last = false;
-  bool is_sparse = false;
+  Kind kind = Kind::kCopied;
   std::vector<Member> members;
   SharedBlock block;
-  at::Tensor data;    ///< the gradients and the flags
-  at::Tensor flags;   ///< the flags alone
-  at::Tensor one;     ///< the bytes of a set flag
-  at::Tensor sparse;  ///< the gradient, from collect() to deliver()
+  at::Tensor data;   ///< the gradients and the flags
+  at::Tensor flags;  ///< the flags alone
+  at::Tensor one;    ///< the bytes of a set flag
+  at::Tensor alone;  ///< unless copied, from collect() to deliver()
 
   std::size_t owner() const { return members.front().trainable.owner; }
 
   /// The gradients alone.
   at::Tensor gradients() const {
-    return is_sparse ? sparse : data.slice(0, 0, -std::ssize(members));
+    return kind == Kind::kCopied ? data.slice(0, 0, -std::ssize(members))
+                                 : alone;
   }
 
   /// Copies the `.grad` of member `m` into the bucket, or zeros if it has none.

@@ -33,6 +33,22 @@ std::vector<std::size_t> order_of(std::span<const Arrival> arrivals) {
   return order;
 }
 
+Bucket::Kind kind_for(const Trainable& trainable,
+                      const LayoutOptions& options) {
+  // Below this, a call of its own costs more than the copies that it spares.
+  constexpr std::size_t kLarge = 128 << 10;
+  if (trainable.owner != 0) {
+    return Bucket::Kind::kCopied;
+  }
+  if (trainable.sparse_dim > 0) {
+    return Bucket::Kind::kSparse;
+  }
+  return options.in_place && trainable.param.is_cpu() &&
+                 trainable.param.nbytes() >= kLarge
+             ? Bucket::Kind::kInPlace
+             : Bucket::Kind::kCopied;
+}
+
 /// A bucket before it has memory.
 struct Draft {
   Bucket bucket;
@@ -54,20 +70,22 @@ std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
   for (std::size_t place = 0; const std::size_t index : order_of(arrivals)) {
     const Trainable& trainable = trainables[index];
     const at::Tensor& param = trainable.param;
-    const bool sparse = trainable.sparse_dim > 0 && trainable.owner == 0;
+    const Bucket::Kind kind = kind_for(trainable, options);
+    const bool alone = kind != Bucket::Kind::kCopied;
     const auto [entry, fresh] = open.try_emplace(
-        {trainable.owner, param.scalar_type(), param.get_device(), sparse},
+        {trainable.owner, param.scalar_type(), param.get_device(), alone},
         drafts.size());
     Draft& draft = fresh ? drafts.emplace_back() : drafts[entry->second];
-    draft.bucket.is_sparse = sparse;
+    draft.bucket.kind = kind;
     draft.bucket.members.push_back({index, trainable, draft.elements});
-    draft.full_at = place++;
-    if (!sparse) {
+    draft.full_at =
+        place++ + (kind == Bucket::Kind::kInPlace ? trainables.size() : 0);
+    if (!alone) {
       draft.elements += options.packed
                             ? param.numel()
                             : padded(param.nbytes()) / param.element_size();
     }
-    if (sparse || draft.elements * param.element_size() >= options.cap_bytes) {
+    if (alone || draft.elements * param.element_size() >= options.cap_bytes) {
       open.erase(entry);
     }
   }
@@ -86,7 +104,9 @@ void place(Draft& draft, const SharedBlock& block, std::int64_t start,
                     : at::zeros({size}, draft.like().options());
   bucket.flags = bucket.data.slice(0, draft.elements);
   bucket.one = at::ones({1}, dtype);
-  if (bucket.is_sparse) {
+  if (bucket.kind != Bucket::Kind::kCopied) {
+    // It only remembers what the parameter was like.
+    bucket.members[0].view = bucket.flags[0].expand(draft.like().sizes());
     return;
   }
   for (Bucket::Member& member : bucket.members) {

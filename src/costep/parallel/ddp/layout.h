@@ -23,12 +23,14 @@ void agree_on_arrivals(const Group& channel, int root,
 
 struct LayoutOptions {
   std::int64_t cap_bytes;
-  bool lends;           ///< whether each `.grad` lies in its bucket
-  bool packed = false;  ///< no gaps between gradients, as hooks expect
+  bool lends;             ///< whether each `.grad` lies in its bucket
+  bool in_place = false;  ///< whether large gradients stay out of the buckets
+  bool packed = false;    ///< no gaps between gradients, as hooks expect
 };
 
 /// Sorts the trainables into buckets, in one new block. Buckets come in the
-/// order in which they fill; gradients that never arrived go last.
+/// order in which they fill; gradients that never arrived go last,
+/// followed by those that are reduced in place.
 Buckets make_buckets(const Group& channel,
                      std::span<const Trainable> trainables,
                      std::span<const Arrival> arrivals,

@@ -2,6 +2,8 @@
 
 #include "costep/parallel/ddp/reducer.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 
 #include "costep/parallel/agreement.h"
@@ -163,6 +165,12 @@ void Reducer::lay_out() {
   }
   require_agreement(
       channel_, "the ranks would reduce their gradients differently", lines);
+  // Copies into buckets and back take longer than to reduce through the cache,
+  // unless several threads make them.
+  layout_.in_place =
+      channel_.shares_memory() && !layout_.lends && !has_hook() &&
+      !compression_ &&
+      std::ranges::max(gather_numbers(channel_, at::get_num_threads())) == 1;
   buckets_ = make_buckets(channel_, model_.trainables, expected_, layout_);
   places_.resize(model_.trainables.size());
   std::vector<Buckets> owned(destinations_.size());

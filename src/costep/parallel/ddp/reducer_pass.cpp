@@ -83,9 +83,10 @@ void Reducer::gradient_ready(std::size_t index, bool /*again*/) {
 }
 
 void Reducer::launch_ready() {
-  // The last bucket has nothing to overlap with, so end_pass() reduces it on
-  // this thread.
-  for (; launched_ + 1 < buckets_.size() && progress_[launched_].missing == 0;
+  // The last bucket to fill has nothing to overlap with, so end_pass() reduces
+  // it on this thread, with those that are reduced in place.
+  for (; launched_ + 1 < buckets_.size() && progress_[launched_].missing == 0 &&
+         buckets_[launched_ + 1]->kind != Bucket::Kind::kInPlace;
        ++launched_) {
     const std::shared_ptr<Bucket>& bucket = buckets_[launched_];
     const auto destination = destination_of(*bucket);
@@ -96,7 +97,7 @@ void Reducer::launch_ready() {
           [destination, bucket](const Group& channel) {
             destination->reduce(*bucket, channel);
           },
-          {bucket->data, bucket->sparse}));
+          {bucket->data, bucket->alone}));
     }
   }
 }
@@ -129,15 +130,19 @@ void Reducer::finish_pass() {
     launch_ready();
   }
   // A hook that starts in take() need not wait for the earlier buckets.
-  const auto last = destination_of(*buckets_.back());
-  buckets_.back()->post_flags();
-  const bool leaves = last->take(*buckets_.back());
-  communicating_ |= leaves;
+  Buckets leaving;
+  for (const auto& bucket : std::span(buckets_).subspan(launched_)) {
+    bucket->post_flags();
+    if (destination_of(*bucket)->take(*bucket)) {
+      leaving.push_back(bucket);
+      communicating_ = true;
+    }
+  }
   for (const Work& work : std::exchange(works_, {})) {
     work.wait();
   }
-  if (leaves) {
-    last->reduce(*buckets_.back(), channel_);
+  for (const auto& bucket : leaving) {
+    destination_of(*bucket)->reduce(*bucket, channel_);
   }
   for (const auto& bucket : buckets_) {
     destination_of(*bucket)->finish(*bucket);

@@ -26,11 +26,14 @@ class Averager final : public Destination {
 
   void reduce(const Bucket& bucket, const Group& channel) override {
     average(bucket.data, channel, compression_);
-    if (bucket.is_sparse) {
-      average(bucket.sparse, channel, compression_);
+    if (bucket.kind == Bucket::Kind::kSparse) {
+      average(bucket.alone, channel, compression_);
+    } else if (bucket.kind == Bucket::Kind::kInPlace) {
+      const at::Tensor grad = bucket.alone.detach();
+      average(grad.as_strided({grad.numel()}, {1}), channel, compression_);
     }
     if (weight_ != 1) {
-      bucket.gradients().mul_(weight_);
+      bucket.gradients().detach().mul_(weight_);
     }
   }
 
@@ -63,8 +66,8 @@ class Hooked final : public Destination {
   bool take(Bucket& bucket) override {
     Slot& slot = slots_[bucket.index];
     slot.shown.buffer = bucket.gradients();
-    if (bucket.is_sparse) {
-      slot.shown.gradients = {bucket.sparse};
+    if (bucket.kind == Bucket::Kind::kSparse) {
+      slot.shown.gradients = {bucket.alone};
     }
     if (async_) {
       slot.wait = async_(slot.shown);

@@ -15,6 +15,9 @@ namespace {
 
 constexpr std::int64_t kSlotBytes = 256 << 10;
 
+/// Weights of this size have left the cache by the next forward pass.
+constexpr std::size_t kUncachedBytes = 16 << 20;
+
 /// Walks through one rank's runs, a slot at a time.
 struct Cursor {
   std::size_t shard = 0;
@@ -104,6 +107,17 @@ void Publisher::through_shared_memory(std::span<Shard* const> shards) {
   }
   const int own = channel_.rank();
   std::vector<Cursor> cursors(channel_.size());
+  std::size_t total = 0;
+  for (const Shard* shard : shards) {
+    total += shard->weights.nbytes();
+  }
+  const auto copy_out = [&](void* to, const void* from, std::size_t bytes) {
+    if (total >= kUncachedBytes) {
+      kernels::copy_past_cache(to, from, bytes);
+    } else {
+      std::memcpy(to, from, bytes);
+    }
+  };
   for (bool more = true; more;) {
     std::byte* slot = slots_.data() + rounds_++ % 2 * kSlotBytes;
     more = cursors[own].advance(
@@ -117,7 +131,7 @@ void Publisher::through_shared_memory(std::span<Shard* const> shards) {
       more |= cursors[peer].advance(
           shards, peer,
           [&](void* weights, std::int64_t at, std::int64_t bytes) {
-            std::memcpy(weights, theirs + at, bytes);
+            copy_out(weights, theirs + at, bytes);
           });
     }
   }
