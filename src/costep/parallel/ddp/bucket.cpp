@@ -184,6 +184,10 @@ void Bucket::deliver() {
     at::Tensor& grad = member.trainable.param.mutable_grad();
     if (!any_rank_has(m, flags)) {
       alone.reset();
+    } else if (kind == Kind::kInPlace && grad.defined() &&
+               grad.layout() == at::kStrided) {
+      grad.copy_(
+          std::exchange(alone, {}));  // nothing, unless it was laid out anew
     } else if (kind != Kind::kCopied) {
       grad = std::exchange(alone, {});
     } else if (member.loan.defined()) {
