@@ -10,7 +10,6 @@ namespace costep {
 namespace detail {
 
 class Joiner;
-class ShardedUpdate;
 
 /// Gives each tensor to one rank, so that all hold about as many bytes.
 class TensorOwners {
@@ -34,8 +33,10 @@ class TensorOwners {
   void publish() const;
 
  private:
+  struct Parts;
+
   std::shared_ptr<Joiner> joiner_;
-  std::shared_ptr<ShardedUpdate> update_;
+  std::shared_ptr<Parts> parts_;
   std::vector<at::Tensor> params_;
 };
 

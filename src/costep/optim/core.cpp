@@ -30,11 +30,12 @@ namespace {
 /// The checks follow pointers through five tensors a parameter, which the last
 /// update has pushed out of the cache. So they go in blocks, each level of
 /// whose pointers is asked for at once.
-Step plan_with(OptimizerCore& core, const auto& grad_of) {
+Step plan_with(OptimizerCore& core, std::span<const ParamGroup> groups,
+               const auto& grad_of) {
   constexpr std::size_t kBlock = 16;
   Step step(core.kernels, core.states.size());
   std::size_t first = 0;
-  for (const ParamGroup& group : core.groups) {
+  for (const ParamGroup& group : groups) {
     for (std::size_t done = 0; done < group.params.size(); done += kBlock) {
       const std::size_t count = std::min(kBlock, group.params.size() - done);
       const at::Tensor* params = &group.params[done];
@@ -89,6 +90,15 @@ void Placement::regroup(OptimizerCore& /*core*/,
          ", so its parameters cannot change; add parameter groups before that");
 }
 
+const ParamGroup& group_of(std::span<const ParamGroup> groups,
+                           std::size_t index) {
+  auto group = groups.begin();
+  while (index >= group->params.size()) {
+    index -= (group++)->params.size();
+  }
+  return *group;
+}
+
 std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups) {
   std::vector<at::Tensor> params;
   for (const ParamGroup& group : groups) {
@@ -102,8 +112,8 @@ StepResult OptimizerCore::step(const StepOptions& options) {
   return placement ? placement->step(*this, options) : plan().run(options);
 }
 
-Step OptimizerCore::plan() {
-  return plan_with(*this, [](std::size_t, const at::Tensor& param) {
+Step OptimizerCore::plan(std::span<const ParamGroup> with) {
+  return plan_with(*this, with, [](std::size_t, const at::Tensor& param) {
     return &param.unsafeGetTensorImpl()->grad();
   });
 }
@@ -120,7 +130,7 @@ Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
   if (placement) {
     placement->require_local_update(*this);
   }
-  return plan_with(*this, [&](std::size_t index, const at::Tensor&) {
+  return plan_with(*this, groups, [&](std::size_t index, const at::Tensor&) {
     return &grads[index];
   });
 }

@@ -20,6 +20,10 @@ void for_each_param(std::span<const ParamGroup> groups, const auto& visit) {
   }
 }
 
+/// The group of parameter number `index`.
+const ParamGroup& group_of(std::span<const ParamGroup> groups,
+                           std::size_t index);
+
 /// The parameters, group after group.
 std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups);
 
@@ -49,7 +53,10 @@ struct OptimizerCore {
   StepResult step(const StepOptions& options);
 
   /// A local step on the gradients in `.grad`, ready to run.
-  Step plan();
+  Step plan() { return plan(groups); }
+
+  /// The same with the options of other groups, of the same parameters.
+  Step plan(std::span<const ParamGroup> with);
 
   /// The same on the given gradients, one per parameter.
   Step plan(std::span<const at::Tensor> grads);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "costep/error.h"
+
 namespace costep::detail {
 
 std::optional<std::pair<std::size_t, std::size_t>> find_overlap(
@@ -28,6 +30,14 @@ std::optional<std::pair<std::size_t, std::size_t>> find_overlap(
     }
   }
   return std::nullopt;
+}
+
+void refuse_overlaps(at::TensorList params) {
+  if (const auto pair = find_overlap(params)) {
+    refuse("parameters ", pair->first, " and ", pair->second,
+           " share memory, so they cannot be sharded; tie weights by using one "
+           "tensor for both");
+  }
 }
 
 }  // namespace costep::detail

@@ -11,4 +11,7 @@ namespace costep::detail {
 std::optional<std::pair<std::size_t, std::size_t>> find_overlap(
     at::TensorList tensors);
 
+/// Refuses such parameters, since two ranks would update that memory.
+void refuse_overlaps(at::TensorList params);
+
 }  // namespace costep::detail

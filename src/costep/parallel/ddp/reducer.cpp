@@ -65,19 +65,6 @@ const Trainable* Reducer::find(const at::Tensor& param) const {
   return at == positions_.end() ? nullptr : &model_.trainables[at->second];
 }
 
-const Group& Reducer::host_channel() {
-  if (!host_channel_) {
-    const bool on_cpu = std::ranges::all_of(
-        model_.trainables, &at::Tensor::is_cpu, &Trainable::param);
-    const Group host = on_cpu && !channel_.shares_memory()
-                           ? channel_.split_by_host()
-                           : channel_;
-    host_channel_ =
-        on_cpu && host.shares_memory() && host.size() > 1 ? host : Group();
-  }
-  return *host_channel_;
-}
-
 void Reducer::require_plain_averaging() const {
   if (compression_ || has_hook()) {
     refuse("register_comm_hook can be called only once");

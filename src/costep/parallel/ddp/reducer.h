@@ -26,7 +26,9 @@ class Reducer final : public BackwardListener,
     /// The buffers as they are now.
     std::function<std::vector<at::Tensor>()> buffers;
 
-    const void* module = nullptr;  ///< only to be compared
+    // These two are only compared.
+    const void* module = nullptr;
+    Group group;
 
     std::function<void()> translate_error;  ///< see BackwardListener
   };
@@ -49,10 +51,6 @@ class Reducer final : public BackwardListener,
 
   /// The entry of a parameter whose gradient this reduces, or null.
   const Trainable* find(const at::Tensor& param) const;
-
-  /// The ranks that share memory with this one; no group if it is alone or
-  /// trains on a GPU. All ranks make the first call together.
-  const Group& host_channel();
 
   /// Numbers the last pass if it left the same average in `.grad` on all ranks,
   /// and is otherwise 0.
@@ -147,7 +145,6 @@ class Reducer final : public BackwardListener,
   LayoutOptions layout_;
   Joiner joiner_;
   std::unordered_map<const void*, std::size_t> positions_;  // of the trainables
-  std::optional<Group> host_channel_;
   Compression compression_;
   std::shared_ptr<Destination> unowned_;
   std::vector<std::weak_ptr<Destination>> destinations_;  // by owner

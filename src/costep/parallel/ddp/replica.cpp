@@ -110,6 +110,7 @@ Replica::Replica(const Model& model, const Group& group,
       c10::str("find_unused_parameters ", options.find_unused_parameters)};
   Reducer::Model sorted{.buffers = model.live_buffers,
                         .module = model.module,
+                        .group = group,
                         .translate_error = model.translate_error};
   std::vector<at::Tensor> everything;
   for (Trainable& entry : distinct(model.params)) {

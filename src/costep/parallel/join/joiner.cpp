@@ -116,17 +116,6 @@ Quorum Joiner::exchange(std::int64_t& event) const {
   return quorum;
 }
 
-void blame_uneven_inputs(c10::function_ref<void()> communicate) {
-  try {
-    communicate();
-  } catch (const CommError& error) {
-    throw CommError(c10::str(
-        error.what(),
-        " (DistributedDataParallel was averaging gradients; if the ranks have "
-        "different numbers of batches, run the loop under its join())"));
-  }
-}
-
 void share_gradients(const Group& channel, const Quorum& quorum,
                      at::TensorList params) {
   if (quorum.full) {

@@ -4,8 +4,6 @@
 // a backward pass or a step, is an *event*. The ranks that have inputs announce
 // it. The others are *idle*: they learn which it is, and repeat it.
 
-#include <c10/util/FunctionRef.h>
-
 #include "costep/comm/group.h"
 
 namespace costep::detail {
@@ -64,7 +62,14 @@ class Joiner {
 
 /// Runs communication that follows a backward pass. If it fails, the error says
 /// how to train on uneven inputs, which is the usual cause.
-void blame_uneven_inputs(c10::function_ref<void()> communicate);
+auto blame_uneven_inputs(const auto& communicate) try {
+  return communicate();
+} catch (const CommError& error) {
+  throw CommError(c10::str(
+      error.what(),
+      " (DistributedDataParallel was averaging gradients; if the ranks have "
+      "different numbers of batches, run the loop under its join())"));
+}
 
 /// Gives the idle ranks the root's `.grad` of `params`, which it may have
 /// clipped or accumulated since they were averaged.

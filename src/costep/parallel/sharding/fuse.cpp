@@ -1,7 +1,7 @@
 #include "costep/parallel/sharding/fuse.h"
 
+#include "costep/optim/overlap.h"
 #include "costep/parallel/agreement.h"
-#include "costep/parallel/sharding/placements.h"
 
 namespace costep::detail {
 
@@ -23,7 +23,9 @@ std::vector<std::string> check_fusion(const Fusion& fusion,
              "unfuse_optimizer() with that first, or wrap the module anew");
     }
     if (trainable != nullptr) {
-      lines.push_back(describe(group, &group - core.groups.data(), *trainable));
+      lines.push_back(c10::str(describe(*trainable), ", under ",
+                               group.rule.name(), " in group ",
+                               &group - core.groups.data()));
     }
   });
   if (lines.empty()) {
@@ -32,7 +34,7 @@ std::vector<std::string> check_fusion(const Fusion& fusion,
         "parameters");
   }
   if (fusion.scatters()) {
-    refuse_overlaps(core.groups);
+    refuse_overlaps(params_of(core.groups));
     reducer.require_no_hook();
   }
   if (fusion.timing != Timing::kInStep) {
@@ -75,9 +77,7 @@ void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion) {
   if (fusion.scatters()) {
     place_scattered(reducer, fusion);
   } else if (!core.is(Kind::kZero)) {  // whose update is shared out already
-    reducer->host_channel();
-    core.placement = core.placement ? core.placement : make_fused();
-    core.placement->regroup(core, core.groups);
+    place_fused(core, *reducer);
   }
 }
 

@@ -40,6 +40,12 @@ void enrol_steps(Joiner& joiner, const Fusion& fusion,
 void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion);
 void unfuse(Reducer& reducer, OptimizerCore& core);
 
+/// The placements that fuse() chooses from. The second replaces a
+/// ZeroRedundancyOptimizer's until it is unfused.
+void place_fused(OptimizerCore& core, const Reducer& reducer);
+void place_scattered(const std::shared_ptr<Reducer>& reducer,
+                     const Fusion& fusion);
+
 /// Shards the state of `core` by element over the ranks of `joiner`, all of
 /// which call this. Gradients are taken from `.grad`, as averaged already.
 void place_zero(OptimizerCore& core, std::shared_ptr<Joiner> joiner);

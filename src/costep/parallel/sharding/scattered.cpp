@@ -9,14 +9,15 @@
 #include <map>
 
 #include "costep/base/streams.h"
-#include "costep/parallel/sharding/placements.h"
+#include "costep/parallel/sharding/fuse.h"
 #include "costep/parallel/sharding/reduce_scatter.h"
 #include "costep/parallel/sharding/seals.h"
+#include "costep/parallel/sharding/sharded_update.h"
 
 namespace costep::detail {
 namespace {
 
-class Scattered final : public DividedPlacement, public Destination {
+class Scattered final : public ShardedUpdate, public Destination {
  public:
   Scattered(std::shared_ptr<Reducer> reducer, const Fusion& fusion);
 
@@ -48,7 +49,6 @@ class Scattered final : public DividedPlacement, public Destination {
   /// What the last backward pass has left for step().
   enum class Stage : std::uint8_t { kIdle, kReduced, kUpdated };
 
-  void refuse_outsiders(const OptimizerCore& core) const;
   void drop_gradients() const {
     for (const at::Tensor& param : params_of(core_.lock()->groups)) {
       param.mutable_grad().reset();
@@ -79,7 +79,7 @@ class Scattered final : public DividedPlacement, public Destination {
 };
 
 Scattered::Scattered(std::shared_ptr<Reducer> reducer, const Fusion& fusion)
-    : DividedPlacement(reducer->channel()),
+    : ShardedUpdate(reducer->channel()),
       reducer_(std::move(reducer)),
       core_(fusion.core),
       former_(fusion.core->placement),
@@ -89,12 +89,13 @@ Scattered::Scattered(std::shared_ptr<Reducer> reducer, const Fusion& fusion)
       sources_(fusion.core->states.size()) {
   fusion.core->for_each_param(
       [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
-        if (const Trainable* trainable = reducer_->find(param);
-            trainable != nullptr && can_divide(group, *trainable)) {
-          update_.add(*trainable, &group - fusion.core->groups.data(), index);
-          params.push_back(param);
+        if (const Trainable* trainable = reducer_->find(param)) {
+          add(*trainable, group, index);
         }
       });
+  for (const Shard& shard : shards_) {
+    params.push_back(shard.trainable.param);
+  }
   seals_.emplace(params);
 }
 
@@ -110,7 +111,7 @@ StepResult Scattered::step(OptimizerCore& core, const StepOptions& options) {
   }
   for (std::size_t i = 0; stage_ != Stage::kIdle && i < params.size(); ++i) {
     if (seals_->is_replaced(i)) {
-      refuse("the sealed .grad of '", update_.shards()[i].trainable.name,
+      refuse("the sealed .grad of '", shards_[i].trainable.name,
              "' was replaced between backward() and step(); to edit "
              "gradients, fuse the optimizer without shard_gradients and "
              "in_backward");
@@ -130,16 +131,17 @@ StepResult Scattered::step(OptimizerCore& core, const StepOptions& options) {
   if (is_unattended() && passes_ == 0 && stage_ == Stage::kIdle) {
     return {};
   }
-  refuse_outsiders(core);
   if (stage_ == Stage::kIdle) {
     reducer_->flush();
   }
   settings.share(reducer_->channel(), reducer_->joiner().announce(&core));
-  StepResult result = run(core, settings, [&](const Shard& shard, int) {
-    const auto [scatter, member] = sources_[shard.index];
-    return shard.trainable.param.grad().defined() ? scatter->gradient(member)
-                                                  : at::Tensor();
-  });
+  StepResult result =
+      agree_and_update(core, settings, [&](const Shard& shard, int) {
+        const auto [scatter, member] = sources_[shard.index];
+        return shard.trainable.param.grad().defined()
+                   ? scatter->gradient(member)
+                   : at::Tensor();
+      });
   stage_ = Stage::kIdle;
   passes_ = 0;
   if (timing_ != Timing::kInStep) {
@@ -179,21 +181,9 @@ std::shared_ptr<Placement> Scattered::leave(OptimizerCore& core) {
   return former_;
 }
 
-/// Refuses a gradient on a parameter that the wrapper does not average.
-void Scattered::refuse_outsiders(const OptimizerCore& core) const {
-  core.for_each_param(
-      [&](const ParamGroup&, std::size_t index, const at::Tensor& param) {
-        if (param.grad().defined() && reducer_->find(param) == nullptr) {
-          refuse("parameter ", index,
-                 " has a gradient, but was frozen when the optimizer was "
-                 "fused");
-        }
-      });
-}
-
 void Scattered::adopt(const Buckets& buckets) {
   std::unordered_map<const void*, Shard*> by_param;
-  for (Shard& shard : update_.shards()) {
+  for (Shard& shard : shards_) {
     by_param.emplace(shard.trainable.param.unsafeGetTensorImpl(), &shard);
   }
   scatters_.clear();
@@ -203,9 +193,8 @@ void Scattered::adopt(const Buckets& buckets) {
       shards.push_back(
           by_param.at(member.trainable.param.unsafeGetTensorImpl()));
     }
-    const auto [entry, added] =
-        scatters_.try_emplace(bucket->index, bucket, shards, update_.channel(),
-                              reducer_->compression());
+    const auto [entry, added] = scatters_.try_emplace(
+        bucket->index, bucket, shards, channel_, reducer_->compression());
     for (std::size_t m = 0; m < shards.size(); ++m) {
       sources_[shards[m]->index] = {&entry->second, m};
     }
@@ -238,12 +227,11 @@ void Scattered::begin_pass(const Pass& pass) {
   callbacks_.before();
   const std::scoped_lock lock(core->mutex);
   refuse_clipping(core->groups);
-  refuse_outsiders(*core);
   cut_state(*core);
   updating_.emplace(core->groups, StepOptions());
   updating_->share(reducer_->channel(), *pass.quorum);
   updated_with_ = updating_->hash();
-  to_agree_on_ = updated_with_ ^ update_.history_of(*core);
+  to_agree_on_ = updated_with_ ^ history(*core);
   written_.clear();
 }
 
@@ -262,10 +250,8 @@ void Scattered::reduce(const Bucket& bucket, const Group& channel) {
     return;
   }
   const std::scoped_lock lock(core->mutex);
-  if (const auto fingerprint = std::exchange(to_agree_on_, {});
-      fingerprint && !all_equal(channel, *fingerprint)) {
-    updating_->require_same(channel);
-    refuse(kStatesDiffer);
+  if (const auto hash = std::exchange(to_agree_on_, {})) {
+    agree(*hash, *updating_);
   }
   Step step(core->kernels, bucket.members.size());
   const std::size_t first = written_.size();
@@ -273,12 +259,12 @@ void Scattered::reduce(const Bucket& bucket, const Group& channel) {
     if (const at::Tensor run = scatter.gradient(m); run.defined()) {
       Shard& shard = *written_.emplace_back(scatter.shards()[m]);
       shard.open(channel.rank(), bucket.members[m].view);
-      step.add(updating_->groups()[shard.group], shard.index, shard.own, run,
-               core->states[shard.index]);
+      step.add(group_of(updating_->groups(), shard.index), shard.index,
+               shard.own, run, core->states[shard.index]);
     }
   }
   step.run({});
-  update_.publish(std::span(written_).subspan(first));
+  publisher_.publish(std::span(written_).subspan(first));
 }
 
 void Scattered::end_pass() {
@@ -293,15 +279,7 @@ void Scattered::end_pass() {
         }
       }
     }
-    Step sparse(core->kernels);
-    for_each_param(
-        updating_->groups(), [&](const ParamGroup& group, std::size_t index,
-                                 const at::Tensor& param) {
-          if (param.grad().defined()) {
-            sparse.add(group, index, param, param.grad(), core->states[index]);
-          }
-        });
-    sparse.run({});
+    core->plan(updating_->groups()).run({});  // the sparse gradients are left
     lock.unlock();
     drop_gradients();
     passes_ = 0;

@@ -24,7 +24,7 @@ at::Tensor Shard::empty(const at::TensorOptions& options) const {
 }
 
 at::Tensor Shard::laid_out(const at::Tensor& tensor) const {
-  if (lies_as(tensor, *this)) {
+  if (!tensor.defined() || lies_as(tensor, *this)) {
     return tensor;
   }
   if (tensor.sizes() != sizes) {
@@ -74,16 +74,19 @@ void Shard::close() {
   param.unsafeGetTensorImpl()->bump_version();
 }
 
-ParamState Shard::cut(const ParamState& state, int rank, bool all) const {
-  const StateMode mode;
-  ParamState part = state.with_own_counters();
-  for (at::Tensor* tensor : part.per_element()) {
-    if (tensor->defined() &&
-        (!is_run(*tensor, rank) || (all && tensor->sizes() == sizes))) {
-      *tensor = run_of(*tensor, rank).clone();
+void Shard::cut(ParamState& state, int rank, bool all) const {
+  if (all) {
+    state = state.with_own_counters();
+  }
+  for (at::Tensor* each : state.per_element()) {
+    if (each->defined() &&
+        (each->sizes() != at::IntArrayRef(elements_of(rank)) ||
+         (all && each->sizes() == sizes))) {
+      const StateMode mode;
+      *each = run_of(*each, rank).clone();
+      state.renewed = true;
     }
   }
-  return part;
 }
 
 }  // namespace costep::detail

@@ -12,7 +12,6 @@ struct Shard {
   Trainable trainable;
   std::vector<std::int64_t> sizes;
   Bounds bounds;
-  std::size_t group = 0;  ///< in the optimizer
   std::size_t index = 0;  ///< among the optimizer's parameters
 
   at::Tensor weights;  ///< where an update writes, from open() on
@@ -31,7 +30,8 @@ struct Shard {
   /// A tensor with the parameter's shape and that order of memory.
   at::Tensor empty(const at::TensorOptions& options) const;
 
-  /// `tensor` in that order, or else a copy. Refuses another shape.
+  /// `tensor` in that order, or a copy, if it is defined. Refuses another
+  /// shape.
   at::Tensor laid_out(const at::Tensor& tensor) const;
 
   /// A rank's run of a tensor that is shaped like the parameter.
@@ -48,14 +48,9 @@ struct Shard {
   /// Gives the parameter `weights`, and tells autograd that it has changed.
   void close();
 
-  /// Whether a tensor of the state is a rank's run, and not the whole.
-  bool is_run(const at::Tensor& tensor, int rank) const {
-    return tensor.dim() == 1 && tensor.numel() == elements_of(rank);
-  }
-
-  /// `state`, with each whole tensor replaced by a copy of the rank's run. With
-  /// `all`, even a tensor that this rank owns entirely is copied.
-  ParamState cut(const ParamState& state, int rank, bool all = false) const;
+  /// Replaces each whole tensor of `state` by a copy of the rank's run. With
+  /// `all` it copies the rest too, so that nothing that was lent changes.
+  void cut(ParamState& state, int rank, bool all = false) const;
 };
 
 }  // namespace costep::detail

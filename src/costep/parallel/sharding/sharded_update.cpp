@@ -3,7 +3,6 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/util/hash.h>
 
-#include "costep/optim/inspect.h"
 #include "costep/parallel/agreement.h"
 
 namespace costep::detail {
@@ -13,40 +12,15 @@ at::Tensor averaged_gradient(const Shard& shard, int rank) {
   return grad.defined() ? shard.run_of(grad, rank) : at::Tensor();
 }
 
-bool can_divide(const ParamGroup& group, const Trainable& trainable) {
-  return trainable.sparse_dim == 0 &&
-         group.rule.erased().sparse != Sparse::kRowsOnly;
-}
-
-std::string describe(const ParamGroup& group, std::size_t number,
-                     const Trainable& trainable) {
-  return c10::str(describe(trainable), ", under ", group.rule.name(),
-                  " in group ", number);
-}
-
-void ShardedUpdate::add(const Trainable& trainable, std::size_t group,
+void ShardedUpdate::add(const Trainable& trainable, const ParamGroup& group,
                         std::size_t index) {
   const at::Tensor& param = trainable.param;
-  shards_.push_back(
-      {trainable, param.sizes().vec(),
-       partition_.by_element(param.numel(), kLineBytes / param.element_size()),
-       group, index});
-}
-
-std::vector<int> ShardedUpdate::add_whole(
-    std::span<const Trainable> trainables) {
-  std::vector<std::int64_t> costs;
-  for (const Trainable& each : trainables) {  // a frozen one has no state
-    costs.push_back(each.param.requires_grad() ? each.param.nbytes() : 0);
+  if (trainable.sparse_dim == 0 &&
+      group.rule.erased().sparse != Sparse::kRowsOnly) {
+    const std::int64_t grain = kLineBytes / param.element_size();
+    shards_.push_back({trainable, param.sizes().vec(),
+                       partition_.by_element(param.numel(), grain), index});
   }
-  std::vector<int> owners = partition_.by_tensor(costs);
-  for (std::size_t i = 0; i < owners.size(); ++i) {
-    const at::Tensor& param = trainables[i].param;
-    Bounds bounds(channel_.size() + 1, param.numel());
-    std::fill_n(bounds.begin(), owners[i] + 1, 0);
-    shards_.push_back({trainables[i], param.sizes().vec(), bounds});
-  }
-  return owners;
 }
 
 const Shard* ShardedUpdate::find(std::size_t index) const {
@@ -54,92 +28,79 @@ const Shard* ShardedUpdate::find(std::size_t index) const {
   return at != shards_.end() && at->index == index ? &*at : nullptr;
 }
 
-void ShardedUpdate::cut_state(OptimizerCore& core, bool whole) const {
+std::uint64_t ShardedUpdate::history(const OptimizerCore& core) const {
   core.kernels.settle();
+  std::size_t hash = 0;
   for (const Shard& shard : shards_) {
-    ParamState& state = core.states[shard.index];
-    const auto is_uncut = [&](const at::Tensor* tensor) {
-      return tensor->defined() && !shard.is_run(*tensor, channel_.rank());
-    };
-    if (whole || std::ranges::any_of(state.per_element(), is_uncut)) {
-      state = shard.cut(state, channel_.rank(), whole);
-    }
+    const ParamState& state = core.states[shard.index];
+    const auto slots = std::ranges::count_if(state.slots, &at::Tensor::defined);
+    hash = c10::get_hash(hash, state.steps(), slots);
   }
+  return hash;
 }
 
 std::uint64_t ShardedUpdate::gradients_set() const {
   std::size_t hash = 0;
-  for (const Shard& shard : shards_) {
-    const bool set = shard.trainable.param.grad().defined();
-    hash = c10::hash_combine(hash, 2 * shard.index + (set ? 1 : 0));
+  for (const Shard& each : shards_) {
+    hash =
+        c10::get_hash(hash, each.index, each.trainable.param.grad().defined());
   }
   return hash;
 }
 
 std::uint64_t ShardedUpdate::fingerprint(const OptimizerCore& core,
                                          const Settings& settings) const {
-  return c10::get_hash(settings.hash(), gradients_set(), history_of(core));
+  return c10::get_hash(settings.hash(), gradients_set(), history(core));
 }
 
-void ShardedUpdate::refuse_difference(const Settings& settings) const {
-  settings.require_same(channel_);
-  refuse(all_equal(channel_, gradients_set())
-             ? kStatesDiffer
-             : "the ranks have gradients for different parameters; a sharded "
-               "optimizer needs averaged ones, as DistributedDataParallel "
-               "leaves, and all ranks must drop the same");
-}
-
-std::uint64_t ShardedUpdate::history_of(const OptimizerCore& core) const {
-  core.kernels.settle();
-  std::size_t hash = 0;
-  for (const Shard& shard : shards_) {
-    const ParamState& state = core.states[shard.index];
-    hash =
-        c10::get_hash(hash, state.steps(),
-                      std::ranges::count_if(state.slots, &at::Tensor::defined));
+void ShardedUpdate::agree(std::uint64_t hash, const Settings& settings) const {
+  if (!blame_uneven_inputs([&] { return all_equal(channel_, hash); })) {
+    settings.require_same(channel_);
+    refuse(all_equal(channel_, gradients_set())
+               ? kStatesDiffer
+               : "the ranks have gradients for different parameters; a sharded "
+                 "optimizer needs averaged ones, as DistributedDataParallel "
+                 "leaves, and all ranks must drop the same");
   }
-  return hash;
 }
 
-StepResult ShardedUpdate::step(OptimizerCore& core, const Settings& settings,
-                               std::span<ShardedUpdate* const> updates,
-                               GradientSource source, Norm norm,
-                               c10::function_ref<void()> updated) try {
+void ShardedUpdate::cut_state(OptimizerCore& core) {
+  for (const Shard& shard : shards_) {
+    shard.cut(core.states[shard.index], channel_.rank(), whole_);
+  }
+  whole_ = false;
+}
+
+StepResult ShardedUpdate::update(OptimizerCore& core, const Settings& settings,
+                                 GradientSource source, bool measures_whole,
+                                 c10::function_ref<void()> updated) try {
   const c10::NoGradGuard no_grad;
   Step step(core.kernels, core.states.size());
-  std::vector<bool> divided(core.states.size());
-  std::vector<std::vector<Shard*>> written(updates.size());
+  std::vector<Shard*> written;
   std::vector<Gradient> runs;
-  for (std::size_t u = 0; u < updates.size(); ++u) {
-    const int rank = updates[u]->channel_.rank();
-    for (Shard& shard : updates[u]->shards_) {
-      divided[shard.index] = true;
-      if (at::Tensor run = source(shard, rank); run.defined()) {
-        const ParamGroup& group = settings.groups()[shard.group];
-        shard.open(rank);
-        step.add(group, shard.index, shard.own, run, core.states[shard.index]);
-        written[u].push_back(&shard);
-        runs.push_back({&group, std::move(run)});
-      }
-    }
-  }
   std::vector<Gradient> wholes;
+  auto shard = shards_.begin();
   for_each_param(settings.groups(), [&](const ParamGroup& group,
                                         std::size_t index, const auto& param) {
-    if (param.grad().defined() && !divided[index]) {
-      step.add(group, index, param, param.grad(), core.states[index]);
-    }
-    if (param.grad().defined() && (!divided[index] || norm == Norm::kOfWhole)) {
+    const bool divided = shard != shards_.end() && shard->index == index;
+    if (param.grad().defined() && (!divided || measures_whole)) {
       wholes.push_back({&group, param.grad(), index});
     }
+    if (param.grad().defined() && !divided) {
+      step.add(group, index, param, param.grad(), core.states[index]);
+    } else if (at::Tensor run;
+               divided && (run = source(*shard, channel_.rank())).defined()) {
+      written.emplace_back(&*shard)->open(channel_.rank());
+      step.add(group, index, shard->own, run, core.states[index]);
+      runs.push_back({&group, run});
+    }
+    shard += divided ? 1 : 0;
   });
   const auto measure = [&](double scale, Measured measured) {
     SquaredNorms sum;
-    if (norm == Norm::kOfRuns) {
+    if (!measures_whole) {
       sum = squared_norms(core.kernels, runs, scale, measured);
-      updates.front()->channel_.all_reduce(
-          at::from_blob(&sum, {2}, at::kDouble));
+      channel_.all_reduce(at::from_blob(&sum, {2}, at::kDouble));
     }
     const auto rest = squared_norms(core.kernels, wholes, scale, measured);
     return SquaredNorms{sum.clipped + rest.clipped, sum.other + rest.other};
@@ -148,17 +109,75 @@ StepResult ShardedUpdate::step(OptimizerCore& core, const Settings& settings,
   if (updated) {
     updated();
   }
-  for (std::size_t u = 0; u < updates.size(); ++u) {
-    written[u].resize(result.skipped ? 0 : written[u].size());
-    updates[u]->publish(written[u]);
-    std::ranges::for_each(written[u], &Shard::close);
-  }
+  written.resize(result.skipped ? 0 : written.size());
+  publisher_.publish(written);
+  std::ranges::for_each(written, &Shard::close);
   return result;
 } catch (...) {
-  for (const ShardedUpdate* update : updates) {
-    update->channel_.abort(message_of(std::current_exception()));
-  }
+  // The peers are updating their runs, and would wait for this rank's.
+  channel_.abort(message_of(std::current_exception()));
   throw;
+}
+
+StepResult ShardedUpdate::agree_and_update(OptimizerCore& core,
+                                           const Settings& settings,
+                                           GradientSource source) {
+  agree(fingerprint(core, settings), settings);
+  if (settings.overflowed()) {
+    return {.skipped = true};
+  }
+  cut_state(core);
+  return update(core, settings, source);
+}
+
+void ShardedUpdate::consolidate(OptimizerCore& core, std::optional<int> to) {
+  if (to && (*to < 0 || *to >= channel_.size())) {
+    refuse("consolidate_state_dict: there is no rank ", *to, " among ",
+           channel_.size());
+  }
+  settle(core);
+  require_agreement(channel_, "consolidate_state_dict needs one destination",
+                    {to ? c10::str("rank ", *to) : "every rank"});
+  if (!all_equal(channel_, history(core))) {
+    refuse(kStatesDiffer);
+  }
+  const StateMode mode;
+  const bool receives = !to || *to == channel_.rank();
+  for (const Shard& shard : shards_) {
+    ParamState state = core.states[shard.index].with_own_counters();
+    shard.cut(state, channel_.rank());
+    for (at::Tensor* tensor : state.per_element()) {
+      if (const at::Tensor run = *tensor; run.defined()) {
+        const auto runs =
+            receives ? shard.runs_of(*tensor = shard.empty(run.options()))
+                     : std::vector<at::Tensor>();
+        to ? channel_.gather(runs, run, *to) : channel_.all_gather(runs, run);
+      }
+    }
+    if (receives) {
+      core.states[shard.index] = std::move(state);
+    }
+  }
+  whole_ |= receives;
+}
+
+std::optional<StateShard> ShardedUpdate::shard_of(const OptimizerCore& core,
+                                                  std::size_t index) const {
+  const Shard* shard = find(index);
+  if (shard == nullptr) {
+    return std::nullopt;
+  }
+  const int rank = channel_.rank();
+  StateShard own{shard->bounds[rank], shard->bounds[rank + 1],
+                 shard->trainable.strides, core.states[index]};
+  shard->cut(own.state, rank);
+  return own;
+}
+
+void ShardedUpdate::require_local_update(OptimizerCore& /*core*/) {
+  refuse("this optimizer is ", description(),
+         ", so it updates a shard, with gradients only from backward; local "
+         "SGD and apply_gradients() need each rank to update its whole model");
 }
 
 }  // namespace costep::detail

@@ -21,74 +21,64 @@ using GradientSource = c10::function_ref<at::Tensor(const Shard&, int rank)>;
 /// The source for gradients that `.grad` holds whole, and averaged.
 at::Tensor averaged_gradient(const Shard& shard, int rank);
 
-/// Whether a parameter is divided. Sparse updates run whole on every rank.
-bool can_divide(const ParamGroup& group, const Trainable& trainable);
-
-/// What the ranks must agree on about one parameter of an optimizer.
-std::string describe(const ParamGroup& group, std::size_t number,
-                     const Trainable& trainable);
-
 inline constexpr const char* kStatesDiffer =
     "the ranks' optimizers have different states or are at different steps; "
     "load or edit the state alike on every rank";
 
-class ShardedUpdate {
+/// Its uses are in fused.cpp, scattered.cpp and zero.cpp.
+class ShardedUpdate : public Placement,
+                      public std::enable_shared_from_this<ShardedUpdate> {
  public:
+  void consolidate(OptimizerCore& core, std::optional<int> to) override;
+  std::optional<StateShard> shard_of(const OptimizerCore& core,
+                                     std::size_t index) const override;
+  void adopt_state(OptimizerCore&, bool whole) override { whole_ = whole; }
+  void require_local_update(OptimizerCore& core) override;
+
+ protected:
   explicit ShardedUpdate(const Group& channel)
       : channel_(channel), partition_(channel.size()), publisher_(channel) {}
 
-  const Group& channel() const { return channel_; }
-  std::span<Shard> shards() { return shards_; }
-  std::span<const Shard> shards() const { return shards_; }
+  /// Divides parameter number `index`, unless its updates are sparse: those run
+  /// whole on every rank. Add parameters in ascending order.
+  void add(const Trainable& trainable, const ParamGroup& group,
+           std::size_t index);
 
-  /// Divides parameter number `index` evenly. Add them in ascending order.
-  void add(const Trainable& trainable, std::size_t group, std::size_t index);
-
-  /// Gives each tensor one owner, and returns those.
-  std::vector<int> add_whole(std::span<const Trainable> trainables);
-
-  /// The shard of parameter `index`, or null.
-  const Shard* find(std::size_t index) const;
-
-  /// Cuts the state down to this rank's runs: all of it if it is `whole`, and
-  /// otherwise what the user has assigned.
-  void cut_state(OptimizerCore& core, bool whole) const;
+  const Shard* find(std::size_t index) const;  ///< or null
 
   /// A hash of the step counts, and of which state exists.
-  std::uint64_t history_of(const OptimizerCore& core) const;
+  std::uint64_t history(const OptimizerCore& core) const;
 
-  /// A hash of what must be equal for all ranks to update alike: the settings,
-  /// the step counts, and which `.grad` are set.
+  /// A hash of all that must be equal for the ranks to update alike: that, the
+  /// settings, and which `.grad` are set.
   std::uint64_t fingerprint(const OptimizerCore& core,
                             const Settings& settings) const;
 
-  /// Says why the fingerprints differ. All ranks call this.
-  [[noreturn]] void refuse_difference(const Settings& settings) const;
+  /// Refuses, on every rank, unless all have the same `hash` of those.
+  void agree(std::uint64_t hash, const Settings& settings) const;
 
-  /// Makes the shards' `weights` alike on all ranks.
-  void publish(std::span<Shard* const> shards) { publisher_.publish(shards); }
+  /// Cuts the state down to this rank's runs, wherever it is whole.
+  void cut_state(OptimizerCore& core);
 
-  /// How the ranks find the norm of all gradients.
-  enum class Norm : std::uint8_t {
-    kOfRuns,   ///< each measures its runs, and they add up
-    kOfWhole,  ///< each measures all of `.grad`, to the bits of a plain step
-  };
+  /// Updates the shards from `source` and all other parameters from `.grad`,
+  /// calls `updated`, and publishes. If `measures_whole`, each rank takes the
+  /// norm of all of `.grad`, to the bits of an ordinary step.
+  StepResult update(OptimizerCore& core, const Settings& settings,
+                    GradientSource source, bool measures_whole = false,
+                    c10::function_ref<void()> updated = {});
 
-  /// One step of an optimizer: it updates the shards of `updates` from `source`
-  /// and all other parameters from `.grad`, calls `updated`, and publishes. A
-  /// failure fails the channels, since the peers would wait for this rank.
-  static StepResult step(OptimizerCore& core, const Settings& settings,
-                         std::span<ShardedUpdate* const> updates,
-                         GradientSource source, Norm norm,
-                         c10::function_ref<void()> updated = {});
-
- private:
-  std::uint64_t gradients_set() const;
+  /// All of the above.
+  StepResult agree_and_update(OptimizerCore& core, const Settings& settings,
+                              GradientSource source);
 
   Group channel_;
   Partition partition_;
   Publisher publisher_;
   std::vector<Shard> shards_;
+  bool whole_ = true;  // whether `core.states` is
+
+ private:
+  std::uint64_t gradients_set() const;
 };
 
 }  // namespace costep::detail

@@ -18,13 +18,14 @@ void SharedState::begin_writing(const Group& channel) {
   count_at(counter_.data()) = ++writes_;
 }
 
-void SharedState::end_writing(const ShardedUpdate& update,
+void SharedState::end_writing(const Group& channel,
+                              std::span<const Shard> shards,
                               OptimizerCore& core) {
   std::vector<std::pair<at::Tensor*, Home*>> moving;
   std::vector<std::pair<const at::Tensor*, Home*>> homeless;
   std::int64_t bytes = 0;
-  homes_.resize(update.shards().size());
-  for (auto homes = homes_.begin(); const Shard& shard : update.shards()) {
+  homes_.resize(shards.size());
+  for (auto homes = homes_.begin(); const Shard& shard : shards) {
     ParamState& state = core.states[shard.index];
     for (Home* next = (homes++)->data();
          at::Tensor* run : state.per_element()) {
@@ -44,7 +45,7 @@ void SharedState::end_writing(const ShardedUpdate& update,
   }
   if (!homeless.empty()) {
     const StateMode mode;
-    const SharedBlock block = update.channel().allocate(bytes);
+    const SharedBlock block = channel.allocate(bytes);
     for (const auto& [run, home] : homeless) {
       home->block = block;
       home->run = block.tensor(home->offset, run->sizes(), run->scalar_type());
@@ -56,18 +57,19 @@ void SharedState::end_writing(const ShardedUpdate& update,
   count_at(counter_.data()) = ++writes_;
 }
 
-void SharedState::read(const ShardedUpdate& update, OptimizerCore& core) const {
+void SharedState::read(std::span<const Shard> shards,
+                       OptimizerCore& core) const {
   const StateMode mode;
   std::vector<ParamState> states = core.states;
   for (std::size_t s = 0; s < homes_.size(); ++s) {
-    const Shard& shard = update.shards()[s];
+    const Shard& shard = shards[s];
     ParamState& state = states[shard.index];
     state = state.with_own_counters();
     for (auto home = homes_[s].begin();
          at::Tensor* whole : state.per_element()) {
       const auto& [block, offset, run] = *home++;
       *whole = run.defined() ? shard.empty(run.options()) : at::Tensor();
-      for (int rank = 0; run.defined() && rank < update.channel().size();
+      for (int rank = 0; run.defined() && rank < std::ssize(block.copies());
            ++rank) {
         std::copy_n(
             kernels::displace(block.data(), offset + block.copies()[rank]),

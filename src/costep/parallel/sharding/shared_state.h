@@ -1,6 +1,7 @@
 #pragma once
 
-#include "costep/parallel/sharding/sharded_update.h"
+#include "costep/optim/core.h"
+#include "costep/parallel/sharding/shard.h"
 
 namespace costep::detail {
 
@@ -16,10 +17,11 @@ class SharedState {
   /// All ranks call these, around each update. The second moves any state that
   /// is new into shared memory.
   void begin_writing(const Group& channel);
-  void end_writing(const ShardedUpdate& update, OptimizerCore& core);
+  void end_writing(const Group& channel, std::span<const Shard> shards,
+                   OptimizerCore& core);
 
   /// Replaces the runs in `core.states` with a private copy of the whole.
-  void read(const ShardedUpdate& update, OptimizerCore& core) const;
+  void read(std::span<const Shard> shards, OptimizerCore& core) const;
 
  private:
   /// The place of one tensor's run, which is alike in every rank's block.

@@ -4,18 +4,28 @@
 #include "costep/parallel/zero.h"
 
 #include "costep/optim/gradients.h"
+#include "costep/optim/overlap.h"
 #include "costep/parallel/agreement.h"
-#include "costep/parallel/sharding/placements.h"
+#include "costep/parallel/sharding/fuse.h"
+#include "costep/parallel/sharding/sharded_update.h"
 
 namespace costep {
 namespace detail {
 namespace {
 
-constexpr const char* kDiffer =
-    "ZeroRedundancyOptimizer: the ranks' parameters differ";
-
-Trainable numbered(std::size_t index, const at::Tensor& param) {
-  return trainable_of(c10::str("parameter ", index), param);
+/// Refuses unless all ranks add like tensors to the `known` ones.
+std::vector<Trainable> agree_on(const Group& channel, at::TensorList params,
+                                std::size_t known,
+                                std::vector<std::string> lines = {}) {
+  std::vector<Trainable> trainables;
+  for (const at::Tensor& param : params) {
+    trainables.push_back(trainable_of(c10::str("parameter ", known++), param));
+    lines.push_back(describe(trainables.back()) +
+                    (param.requires_grad() ? "" : ", frozen"));
+  }
+  require_agreement(
+      channel, "ZeroRedundancyOptimizer: the ranks' parameters differ", lines);
+  return trainables;
 }
 
 /// Announces a step, and gives idle ranks its gradients and any `settings`.
@@ -35,11 +45,10 @@ Quorum announce_step(Joiner& own, const void* key, at::TensorList params,
   return quorum;
 }
 
-class Zero final : public DividedPlacement,
-                   public std::enable_shared_from_this<Zero> {
+class Zero final : public ShardedUpdate {
  public:
   explicit Zero(std::shared_ptr<Joiner> joiner)
-      : DividedPlacement(joiner->channel()), joiner_(std::move(joiner)) {}
+      : ShardedUpdate(joiner->channel()), joiner_(std::move(joiner)) {}
 
   Kind kind() const override { return Kind::kZero; }
   View view() const override { return whole_ ? View::kWhole : View::kOwnPart; }
@@ -47,7 +56,7 @@ class Zero final : public DividedPlacement,
   StepResult step(OptimizerCore& core, const StepOptions& options) override {
     Settings settings(core.groups, options);
     announce_step(*joiner_, &core, params_, &settings);
-    return run(core, settings, averaged_gradient);
+    return agree_and_update(core, settings, averaged_gradient);
   }
 
   std::shared_ptr<Placement> leave(OptimizerCore& /*core*/) override {
@@ -62,21 +71,16 @@ class Zero final : public DividedPlacement,
         Placement::regroup(core, groups);  // which refuses
       }
     }
-    refuse_overlaps(groups);
+    refuse_overlaps(params);
     std::vector<std::string> lines;
-    for_each_param(groups, [&](const ParamGroup& group, std::size_t index,
-                               const at::Tensor& param) {
+    for (const ParamGroup& group : groups) {
       lines.push_back(
-          describe(group, &group - groups.data(), numbered(index, param)));
-    });
-    require_agreement(update_.channel(), kDiffer, lines);
-    for_each_param(groups, [&](const ParamGroup& group, std::size_t index,
-                               const at::Tensor& param) {
-      if (const Trainable trainable = numbered(index, param);
-          index >= params_.size() && can_divide(group, trainable)) {
-        update_.add(trainable, &group - groups.data(), index);
-      }
-    });
+          c10::str(group.rule.name(), " over ", group.params.size()));
+    }
+    const auto all = agree_on(channel_, params, 0, lines);
+    for (std::size_t i = params_.size(); i < params.size(); ++i) {
+      add(all[i], group_of(groups, i), i);
+    }
     params_ = std::move(params);
   }
 
@@ -94,21 +98,31 @@ void place_zero(OptimizerCore& core, std::shared_ptr<Joiner> joiner) {
   core.place(zero);
 }
 
+struct TensorOwners::Parts {
+  Partition partition;
+  Publisher publisher;
+  std::vector<Shard> shards;
+};
+
 TensorOwners::TensorOwners(const Group& group)
     : joiner_(std::make_shared<Joiner>(group.duplicate())),
-      update_(std::make_shared<ShardedUpdate>(joiner_->channel())) {}
+      parts_(std::make_shared<Parts>(Partition(group.size()),
+                                     Publisher(joiner_->channel()))) {}
 
 std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
-  std::vector<Trainable> trainables;
-  std::vector<std::string> lines;
-  for (const at::Tensor& param : params) {
-    trainables.push_back(numbered(params_.size() + lines.size(), param));
-    lines.push_back(describe(trainables.back()) +
-                    (param.requires_grad() ? "" : ", frozen"));
+  const auto added = agree_on(joiner_->channel(), params, params_.size());
+  std::vector<std::int64_t> costs;
+  for (const at::Tensor& param : params) {  // a frozen one has no state
+    costs.push_back(params_.emplace_back(param).requires_grad() ? param.nbytes()
+                                                                : 0);
   }
-  require_agreement(update_->channel(), kDiffer, lines);
-  params_.insert(params_.end(), params.begin(), params.end());
-  return update_->add_whole(trainables);
+  std::vector<int> owners = parts_->partition.by_tensor(costs);
+  for (std::size_t i = 0; i < owners.size(); ++i) {
+    Bounds bounds(joiner_->channel().size() + 1, params[i].numel());
+    std::fill_n(bounds.begin(), owners[i] + 1, 0);
+    parts_->shards.push_back({added[i], params[i].sizes().vec(), bounds});
+  }
+  return owners;
 }
 
 std::optional<int> TensorOwners::begin_step() const {
@@ -125,13 +139,13 @@ void TensorOwners::zero_grad(bool set_to_none) const {
 void TensorOwners::publish() const {
   const c10::NoGradGuard no_grad;
   std::vector<Shard*> trained;
-  for (Shard& shard : update_->shards()) {
+  for (Shard& shard : parts_->shards) {
     const at::Tensor& param = shard.trainable.param;
     if (param.requires_grad() || param.grad().defined()) {
-      trained.emplace_back(&shard)->open(update_->channel().rank());
+      trained.emplace_back(&shard)->open(joiner_->channel().rank());
     }
   }
-  update_->publish(trained);
+  parts_->publisher.publish(trained);
   std::ranges::for_each(trained, &Shard::close);
 }
 
