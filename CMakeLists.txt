@@ -28,6 +28,7 @@ if(COSTEP_PYTHON)
 endif()
 find_package(LibTorch 2.11 REQUIRED)
 find_package(Threads REQUIRED)
+include(cmake/Headers.cmake)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" COSTEP_TORCH_MINOR "${LibTorch_VERSION}")
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -57,6 +58,7 @@ foreach(source IN LISTS sources)
 endforeach()
 target_compile_features(costep PUBLIC cxx_std_20)
 target_include_directories(costep PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
+target_include_directories(costep SYSTEM PRIVATE "${nlohmann_json_INCLUDE_DIR}" "${xxHash_INCLUDE_DIR}")
 target_link_libraries(costep PUBLIC LibTorch::LibTorch Threads::Threads)
 # Without contraction every instruction set gives the same bits. The flags are
 # public because a user's own rule is compiled in the user's file.
@@ -67,6 +69,7 @@ target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
 # For the bindings and the tests, which also use the private headers.
 add_library(costep_private INTERFACE)
 target_include_directories(costep_private INTERFACE src)
+target_include_directories(costep_private SYSTEM INTERFACE "${xxHash_INCLUDE_DIR}")
 target_link_libraries(costep_private INTERFACE costep)
 include(cmake/Cuda.cmake)
 include(cmake/Gloo.cmake)

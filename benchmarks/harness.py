@@ -1,11 +1,17 @@
-"""Times contenders in turn, and prints tables of ratios."""
+"""Times contenders in turn, and prints and records tables of ratios."""
 
 import ctypes
+import json
+import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+# What the plots of the docs are drawn from.
+RECORDS = Path(__file__).with_name("recorded.json")
 
 
 def alternate(
@@ -52,20 +58,45 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-def ratio(peer: float, ours: float, target: float | None = None) -> str:
+class Ratio(NamedTuple):
     """How many times faster we are, with the target if there is one."""
-    text = f"{peer / ours:.2f}x"
-    if target is None:
-        return text
-    verdict = "" if peer / ours >= target else ", short"
-    return f"{text} (target {target:g}x{verdict})"
+
+    value: float
+    target: float | None = None
+
+    def __str__(self) -> str:
+        if self.target is None:
+            return f"{self.value:.2f}x"
+        verdict = "" if self.value >= self.target else ", short"
+        return f"{self.value:.2f}x (target {self.target:g}x{verdict})"
+
+
+def ratio(peer: float, ours: float, target: float | None = None) -> Ratio:
+    return Ratio(peer / ours, target)
+
+
+def record(plot: str, title: str, rows: Sequence[object]) -> None:
+    """Under `./dev bench --record`, replaces one section of a plot's data."""
+    if rows and os.environ.get("COSTEP_BENCH_RECORD"):
+        records = json.loads(RECORDS.read_text())
+        records[plot][title] = rows
+        text = json.dumps(records, indent=1)
+        RECORDS.write_text(re.sub(r"\n {4,}|\n {3}(?=])", " ", text) + "\n")
 
 
 def table(
     title: str, header: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """Prints a Markdown table."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    """Prints a Markdown table, and records each ratio with its row's name."""
+    cells, ratios = [list(header)], []
+    for row in rows:
+        cells.append(list(map(str, row)))
+        ratios += [
+            (row[0], round(cell.value, 2), cell.target)
+            for cell in row
+            if isinstance(cell, Ratio)
+        ]
+    record("performance", title, ratios)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     print(f"\n{title}\n")

@@ -1,4 +1,4 @@
-"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd [SVG]`.
+"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd`.
 
 Four thread ranks talk through Gloo on loopback, as if each had its own host.
 Traffic is what the kernel says that the process has written.
@@ -7,7 +7,6 @@ Traffic is what the kernel says that the process has written.
 import math
 import os
 import statistics
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +15,7 @@ import torch.distributed as dist
 
 import costep
 from benchmarks import fashion
-from benchmarks.harness import table
-from benchmarks.plot import Point, scatter
+from benchmarks.harness import record, table
 from costep.averaging import (
     DiLoCoAverager,
     PeriodicModelAverager,
@@ -80,7 +78,7 @@ def main() -> None:
         return
     os.environ.update(COSTEP_BACKEND="gloo", GLOO_SOCKET_IFNAME="lo")
     training, test = fashion.read("train"), fashion.read("t10k")
-    series: dict[str, list[Point]] = {name: [] for name in STRATEGIES}
+    series: dict[str, list[list[float]]] = {name: [] for name in STRATEGIES}
     rows = []
     for name, (_, periods) in STRATEGIES.items():
         for period in periods:
@@ -91,15 +89,11 @@ def main() -> None:
             ]
             scores = [fashion.accuracy(model, test) for model, _ in results]
             sent = statistics.mean(sent for _, sent in results) / 1e6
-            point = Point(
-                sent, statistics.mean(scores), min(scores), max(scores)
-            )
-            series[name].append(point)
-            spread = f"{point.y:.2f}% ({point.low:.2f} to {point.high:.2f})"
-            saving = f"{series['synchronous'][0].x / sent:.0f}x"
+            mean, low, high = statistics.mean(scores), min(scores), max(scores)
+            series[name].append([round(x, 2) for x in (sent, mean, low, high)])
+            spread = f"{mean:.2f}% ({low:.2f} to {high:.2f})"
+            saving = f"{series['synchronous'][0][0] / sent:.0f}x"
             rows.append([name, period, spread, f"{sent:.0f} MB", saving])
+        record("local-sgd", name, series[name])
     header = ["Strategy", "Period", "Test accuracy", "Sent a rank", "Less by"]
     table(f"Fashion-MNIST, {RANKS} ranks, {len(SEEDS)} seeds", header, rows)
-    if sys.argv[1:]:
-        axes = "MB sent by a rank", "test accuracy, %"
-        Path(sys.argv[1]).write_text(scatter(series, *axes))

@@ -1,127 +1,114 @@
-"""Draws the plots of the docs as small SVGs, over a logarithmic axis."""
+"""Draws the plots of the docs from recorded.json: `python -m benchmarks.plot`.
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+The file has the sections of each plot. A row of "performance" is a name, a
+speed-up and its target. A row of "local-sgd" is the megabytes that a rank has
+sent, and the mean, least and greatest accuracy.
+"""
 
-WIDTH, HEIGHT = 640, 340
-LEFT, RIGHT, TOP, BOTTOM = 60, 620, 15, 290
-COLOURS = ["#222222", "#0072b2", "#d55e00", "#009e73"]
+import hashlib
+import json
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from benchmarks.harness import RECORDS
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+BLACK, BLUE, ORANGE, GREEN = "#222222", "#0072b2", "#d55e00", "#009e73"
+PEERS = ("DDP", "PyTorch")
+# Text stays text, and the same data give the same file.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "costep", "font.size": 9}
+
+SpeedUp = tuple[str, float, float | None]
 
 
-class Point(NamedTuple):
-    x: float
-    y: float
-    low: float
-    high: float
+def shown(rows: list[SpeedUp]) -> list[SpeedUp]:
+    """The rows of costep's that have a target, or are slower than the peer."""
+    return [
+        (name, value, target)
+        for name, value, target in rows
+        if (target or value < 1) and not name.startswith(PEERS)
+    ]
 
 
-class Ratio(NamedTuple):
-    value: float
-    target: float  # 0 if there is none
+def speed_ups(sections: dict[str, list[SpeedUp]]) -> Figure:
+    """A dot for each speed-up, joined to its target."""
+    figure = Figure()
+    axes = figure.subplots()
+    beside = axes.get_yaxis_transform()
+    dots, y = [], 0.0
+    for title, rows in sections.items():
+        lines: dict[str, float] = {}
+        for name, value, target in shown(rows):
+            if not lines:
+                y += 1.5
+                axes.text(-0.95, y, title, transform=beside, weight="bold")
+            if name not in lines:
+                lines[name] = y = y + 1
+                axes.text(-0.92, y + 0.25, name, transform=beside)
+            dots.append((lines[name], value, target or 1, target is not None))
+    ys, values, goals, _ = zip(*dots, strict=True)
+    colours = [BLUE if value >= goal else ORANGE for _, value, goal, _ in dots]
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.hlines(ys, goals, values, colours, linewidth=1)
+    axes.scatter(values, ys, 25, colours, zorder=3)
+    targets = [(goal, row) for row, _, goal, is_set in dots if is_set]
+    axes.plot(*zip(*targets, strict=True), "|", color=BLACK, markersize=8)
+
+    axes.set(xscale="log", ylim=(y + 1, 0), yticks=[])
+    axes.set_xticks([0.3, 1, 3, 10, 30, 100])
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.minorticks_off()
+    axes.tick_params(top=True, labeltop=True)
+    axes.grid(color="#dddddd")
+    keys = [
+        ("meets its target", "o", BLUE),
+        ("short of it, or slower than the peer", "o", ORANGE),
+        ("the target", "|", BLACK),
+    ]
+    handles = [
+        Line2D([], [], label=label, marker=marker, color=colour, linestyle="")
+        for label, marker, colour in keys
+    ]
+    figure.legend(handles=handles, loc="upper center", ncols=3, frameon=False)
+    figure.set_size_inches(8, height := 0.9 + 0.16 * y)
+    figure.subplots_adjust(0.49, 0.3 / height, 0.99, 1 - 0.6 / height)
+    return figure
 
 
-def _svg(height: int, parts: Sequence[str]) -> str:
-    start = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
-        f'height="{height}" font-family="sans-serif" font-size="13" '
-        'text-anchor="middle">'
+def accuracy(series: dict[str, list[list[float]]]) -> Figure:
+    """Accuracy, with its range over the seeds, against traffic."""
+    figure = Figure(figsize=(6.6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set_prop_cycle(color=[BLACK, BLUE, ORANGE, GREEN])
+    for name, rows in series.items():
+        sent, means, _, _ = zip(*rows, strict=True)
+        below = [mean - low for _, mean, low, _ in rows]
+        above = [high - mean for _, mean, _, high in rows]
+        axes.errorbar(sent, means, [below, above], marker="o", label=name)
+    axes.set(
+        xscale="log", xlabel="MB sent by a rank", ylabel="test accuracy, %"
     )
-    paper = '<rect width="100%" height="100%" fill="white"/>'
-    return "\n".join([start, paper, *parts, "</svg>", ""])
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(color="#dddddd")
+    axes.legend(loc="lower right")
+    return figure
 
 
-def _dot(colour: str, x: float, y: float) -> str:
-    return f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{colour}"/>'
+def digest(sections: object) -> str:
+    """Stands in a plot's metadata, where it shows which data were drawn."""
+    return hashlib.sha256(json.dumps(sections).encode()).hexdigest()
 
 
-def _text(x: float, y: float, words: object, more: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {more}>{words}</text>'
+def draw() -> None:
+    records = json.loads(RECORDS.read_text())
+    for name, plot in {"performance": speed_ups, "local-sgd": accuracy}.items():
+        about = {"Date": None, "Identifier": digest(records[name])}
+        with matplotlib.rc_context(STYLE):
+            plot(records[name]).savefig(DOCS / f"{name}.svg", metadata=about)
 
 
-def _line(colour: str, *corners: tuple[float, float]) -> str:
-    points = " ".join(f"{x:.0f},{y:.0f}" for x, y in corners)
-    return f'<polyline points="{points}" fill="none" stroke="{colour}"/>'
-
-
-def scatter(
-    series: Mapping[str, Sequence[Point]], x_label: str, y_label: str
-) -> str:
-    points = [point for line in series.values() for point in line]
-    first = min(math.log10(point.x) for point in points) - 0.1
-    last = max(math.log10(point.x) for point in points) + 0.1
-    low = math.floor(min(point.low for point in points))
-    high = math.floor(max(point.high for point in points)) + 1
-
-    def across(x: float) -> float:
-        return LEFT + (RIGHT - LEFT) * (math.log10(x) - first) / (last - first)
-
-    def up(y: float) -> float:
-        return BOTTOM - (BOTTOM - TOP) * (y - low) / (high - low)
-
-    parts = [
-        _text((LEFT + RIGHT) / 2, HEIGHT - 10, x_label),
-        _text(-(TOP + BOTTOM) / 2, 20, y_label, 'transform="rotate(-90)"'),
-    ]
-    for power in range(math.ceil(first), math.floor(last) + 1):
-        x = across(10**power)
-        parts.append(_line("#ddd", (x, TOP), (x, BOTTOM)))
-        parts.append(_text(x, BOTTOM + 18, 10**power))
-    for y in range(low, high + 1):
-        parts.append(_line("#ddd", (LEFT, up(y)), (RIGHT, up(y))))
-        parts.append(_text(LEFT - 16, up(y) + 4, y))
-    for row, (name, line) in enumerate(series.items()):
-        colour = COLOURS[row % len(COLOURS)]
-        centres = [(across(point.x), up(point.y)) for point in line]
-        parts.append(_line(colour, *centres))
-        for point, (x, y) in zip(line, centres, strict=True):
-            parts.append(_line(colour, (x, up(point.low)), (x, up(point.high))))
-            parts.append(_dot(colour, x, y))
-        style = f'fill="{colour}" text-anchor="end"'
-        y = BOTTOM - 18 * (len(series) - row) + 8
-        parts.append(_text(RIGHT - 8, y, name, style))
-    return _svg(HEIGHT, parts)
-
-
-def ratios(sections: Mapping[str, Mapping[str, Sequence[Ratio]]]) -> str:
-    """A line for each row: a dot for each speed-up, joined to its target."""
-    black, met, missed = COLOURS[:3]
-    left, top, pitch = 290, 50, 15
-    bottom = top + pitch * sum(len(rows) + 1.5 for rows in sections.values())
-
-    def across(ratio: float) -> float:
-        return left + (RIGHT - left) * math.log(ratio / 0.2) / math.log(2000)
-
-    parts = [
-        _text(110, 18, "● meets its target", f'fill="{met}"'),
-        _text(
-            330,
-            18,
-            "● short of it, or slower than the peer",
-            f'fill="{missed}"',
-        ),
-        _text(540, 18, "| the target"),
-    ]
-    for ratio in (0.3, 1, 3, 10, 30, 100):
-        x = across(ratio)
-        parts.append(
-            _line("#888" if ratio == 1 else "#ddd", (x, top), (x, bottom))
-        )
-        parts += [_text(x, y, f"{ratio}x") for y in (top - 6, bottom + 16)]
-    y: float = top
-    for heading, rows in sections.items():
-        y += 1.5 * pitch
-        parts.append(
-            _text(8, y, heading, 'text-anchor="start" font-weight="bold"')
-        )
-        for name, row in rows.items():
-            y += pitch
-            parts.append(_text(20, y, name, 'text-anchor="start"'))
-            for value, target in row:
-                colour = met if value >= (target or 1) else missed
-                x, goal = across(value), across(target or 1)
-                parts.append(_line(colour, (goal, y - 4), (x, y - 4)))
-                if target:
-                    parts.append(_line(black, (goal, y - 9), (goal, y + 1)))
-                parts.append(_dot(colour, x, y - 4))
-    return _svg(int(bottom) + 26, parts)
+if __name__ == "__main__":
+    draw()

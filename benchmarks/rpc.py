@@ -241,10 +241,15 @@ def between_hosts() -> None:
             hosts,
         )
     rows = [
-        (label, *(duration(each[work]) for each in times.values()))
+        (
+            label,
+            *(duration(each[work]) for each in times.values()),
+            ratio(times["PyTorch"][work], times["costep, encrypted"][work]),
+        )
         for work, (label, _) in WORK.items()
     ]
-    table("RPC over TCP, two network namespaces", ("Work", *times), rows)
+    header = "Work", *times, "Encrypted, over PyTorch"
+    table("RPC over TCP, two network namespaces", header, rows)
 
 
 def main() -> None:

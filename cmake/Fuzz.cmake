@@ -9,7 +9,8 @@ function(add_fuzzer name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   add_custom_target(${name}
     COMMAND "${COSTEP_FUZZ_COMPILER}" -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined
-      -fno-sanitize-recover=all "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src" ${sources}
+      -fno-sanitize-recover=all "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src"
+      "-idirafter${nlohmann_json_INCLUDE_DIR}" "-idirafter${xxHash_INCLUDE_DIR}" ${sources}
       -o "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name}")
 endfunction()
 

@@ -5,6 +5,11 @@
 #
 # It uses the python3 on PATH, which needs PyTorch, scikit-build-core, pytest and
 # Hypothesis, and writes only to build/gpu. DEVICE is cuda, or cpu to rehearse.
+#
+# Unless that machine has nlohmann/json and xxHash, gather their headers first on
+# one with a network, and copy build/headers along with the sources:
+#
+#   tools/gpu.sh headers
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")/.."
 
@@ -14,6 +19,12 @@ out="$PWD/build/gpu"
 
 fail() { echo "gpu.sh: $*" >&2 && exit 1; }
 stage() { echo "== $* (at $SECONDS s)"; }
+
+if [ "$device" = headers ]; then
+  source tools/environment.sh
+  exec cmake --fresh -G Ninja -S tools/headers -B build/headers
+fi
+export CMAKE_PREFIX_PATH="$PWD/build/headers${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"
 
 python3 -c 'import hypothesis, pytest, scikit_build_core, torch
 print("PyTorch", torch.__version__)' || fail "a Python package is missing"
@@ -31,7 +42,8 @@ stage build
 rm -rf "$out/site"
 python3 -m pip install --verbose --no-index --no-deps --no-build-isolation \
   --disable-pip-version-check --config-settings "build-dir=$out/cmake" \
-  --target "$out/site" . >&2
+  --target "$out/site" . >&2 ||
+  fail "the build failed; if it tried to download, see 'tools/gpu.sh headers' in docs/cuda.md"
 export PYTHONPATH="$out/site" PATH="$out/site/bin:$PATH"
 [ "$device" = cpu ] || [ -e "$out/site/costep/lib/libcostep_cuda.so" ] ||
   fail "the CUDA kernels were left out; CMake's output above says why"

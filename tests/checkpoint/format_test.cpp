@@ -26,17 +26,52 @@ TEST(Json, TakesWhatOtherWritersProduce) {
   const Json json = Json::parse(
       " {\r\n\t\"\\u00e9\\ud83d\\ude00\\u20ac\\/\\n\" : [ 1E+2, -0.0, -7, {} ] "
       "} ");
-  EXPECT_EQ(json.dump(), "{\"é😀€/\\u000a\":[100.0,-0.0,-7,{}]}");
+  EXPECT_EQ(json.dump(), "{\"é😀€/\\n\":[100.0,-0.0,-7,{}]}");
 }
 
 TEST(Json, RefusesWhatIsMalformed) {
-  for (const std::string& text : std::vector<std::string>{
-           "", "[1,]", "[1 2]", "01", "1.", "+1", "NaN", "1e999", "{}x", "\"a",
-           "\"\n\"", R"("\x")", R"("\u12")", R"("\ud800")", R"("\udc00")",
-           "\"\xc0\x80\"", R"({"a":1,"a":2})", "9223372036854775808",
-           std::string(100'000, '[')}) {
+  for (const std::string& text :
+       std::vector<std::string>{"",
+                                "[1,]",
+                                "[1 2]",
+                                "01",
+                                "1.",
+                                "+1",
+                                "NaN",
+                                "1e999",
+                                "{}x",
+                                "\"a",
+                                "\"\n\"",
+                                R"("\x")",
+                                R"("\u12")",
+                                R"("\ud800")",
+                                R"("\udc00")",
+                                "\"\xc0\x80\"",
+                                R"({"a":1,"a":2})",
+                                "9223372036854775808",
+                                "-99999999999999999999",
+                                std::string("{}\0", 3),
+                                std::string(100'000, '[')}) {
     EXPECT_THROW(Json::parse(text), CheckpointError) << text.substr(0, 30);
   }
+}
+
+TEST(Json, NestsAtMost256Deep) {
+  const auto nested = [](int depth) {
+    return std::string(depth - 1, '[') + "1" + std::string(depth - 1, ']');
+  };
+  EXPECT_EQ(Json::parse(nested(256)).dump(), nested(256));
+  EXPECT_THROW(Json::parse(nested(257)), CheckpointError);
+}
+
+// A search for each key would take minutes.
+TEST(Json, KeepsTheOrderOfManyKeys) {
+  std::string text;
+  for (int key = 300'000; key > 0; --key) {
+    text += (text.empty() ? "{\"" : ",\"") + std::to_string(key) + "\":0";
+  }
+  text += '}';
+  EXPECT_TRUE(Json::parse(text).dump() == text);
 }
 
 TEST(Safetensors, RefusesAHeaderThatDoesNotFitItsFile) {

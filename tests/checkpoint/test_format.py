@@ -2,14 +2,16 @@
 
 import json
 import math
+import random
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import torch
 
 from costep import checkpoint
-from costep.checkpoint import PerRank
+from costep.checkpoint import CheckpointError, PerRank
 from tests.checkpoint.support import (
     MANIFEST,
     Trainer,
@@ -38,6 +40,64 @@ def write_sample(directory):
         trainer.train(3).save(directory)
 
     on_ranks(2, work)
+
+
+# What write_spellings() wrote in the spelling of std::to_chars, which costep
+# reads but does not write.
+SPELLINGS = Path(__file__).parent / "version1_spellings"
+
+_BITS = random.Random(0)
+AWKWARD = {
+    "round": [
+        sign * 10.0**power for power in range(-9, 24) for sign in (1, -1)
+    ],
+    "edges": [0.0, -0.0, 5e-324, 1.7976931348623157e308, 2.0**63, 1 / 3, 12e4],
+    "any": [struct.unpack("<d", _BITS.randbytes(8))[0] for _ in range(400)],
+    "whole": [-(2**63), 2**63 - 1, 2**63, 100000, True, False],
+    "text": "".join(map(chr, range(128))) + "é\u2028😀",
+    '"1e5\\n\n\\': ["100000.0", "\\", '\\"', 1e5, '"content":'],
+    "set": {1e5, 1e-4, 0.5, "\n", "\x0b"},
+}
+
+
+def write_spellings(directory):
+    def work(_):
+        trainer = Trainer("zero_by_element")
+        trainer.state |= {"start": trainer.weights(), "awkward": AWKWARD}
+        trainer.train(3).save(directory)
+
+    on_ranks(3, work)
+
+
+def assert_awkward(values):
+    assert values == AWKWARD
+    # This tells -0.0 from 0.0, and 1.0 from 1.
+    assert repr(values | {"set": None}) == repr(AWKWARD | {"set": None})
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("spelling", ["to_chars", "nlohmann"])
+def test_each_spelling_loads_and_is_verified(tmp_path, spelling, indent):
+    if spelling == "to_chars":
+        shutil.copytree(SPELLINGS, tmp_path, dirs_exist_ok=True)
+    else:
+        write_spellings(tmp_path)
+    manifest = tmp_path / MANIFEST
+    text = manifest.read_text(encoding="utf-8")
+    assert ("1e+05" in text) == (spelling == "to_chars")
+    if indent:
+        text = json.dumps(json.loads(text), indent=indent)
+        manifest.write_text(text)
+
+    trainer, expected = Trainer("torch", seed=1, lr=9.0), Trainer("torch")
+    trainer.state |= {"start": None, "awkward": None}
+    assert_awkward(trainer.load(tmp_path).state["awkward"])
+    expected.net.load_state_dict(trainer.state["start"])
+    assert_close(trainer.train(3).weights(), expected.train(6).weights())
+
+    manifest.write_text(text.replace("5e-324", "1e-323"), encoding="utf-8")
+    with pytest.raises(CheckpointError, match="checksum is wrong"):
+        checkpoint.read(tmp_path)
 
 
 def test_version_1_still_loads():

@@ -1,10 +1,11 @@
 """What the manual points to exists, and is public."""
 
+import json
 import re
 
 import pytest
 
-from benchmarks import summary
+from benchmarks import plot
 from tests.docs.pages import PAGES, ROOT, prose
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -62,4 +63,14 @@ def test_pages_and_examples_include_only_public_headers():
 
 
 def test_the_plot_shows_the_current_tables():
-    assert summary.PAGE.with_suffix(".svg").read_text() == summary.draw()
+    records = json.loads(plot.RECORDS.read_text())
+    for name, sections in records.items():
+        assert plot.digest(sections) in (plot.DOCS / f"{name}.svg").read_text()
+    page = (plot.DOCS / "performance.md").read_text()
+    for rows in records["performance"].values():
+        for _, value, target in plot.shown(rows):
+            goal = f" (target {target:g}x" if target else ""
+            assert f" {value:.2f}x{goal}" in page
+    for rows in records["local-sgd"].values():
+        for _, mean, low, high in rows:
+            assert f"{mean:.2f}% ({low:.2f} to {high:.2f})" in page

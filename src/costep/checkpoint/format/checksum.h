@@ -1,7 +1,8 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <string>
 #include <string_view>
 
@@ -10,7 +11,7 @@ namespace costep::checkpoint::detail {
 /// XXH64 with a seed of 0, over bytes that may come in any number of calls.
 class Checksum {
  public:
-  Checksum();
+  Checksum() { XXH64_reset(&state_, 0); }
 
   Checksum& add(std::string_view bytes);
 
@@ -18,13 +19,7 @@ class Checksum {
   std::string hex() const;
 
  private:
-  static constexpr std::size_t kStripe = 32;
-
-  void add_stripes(std::string_view bytes);
-
-  std::array<std::uint64_t, 4> lanes_;
-  std::string tail_;  // less than a stripe
-  std::uint64_t length_ = 0;
+  XXH64_state_t state_{};
 };
 
 /// Two lower-case digits for each byte, and the reverse.

@@ -13,6 +13,10 @@ namespace costep::checkpoint::detail {
 
 /// A JSON value. Objects keep their order, and integers stay apart from other
 /// numbers. Asking for another kind than it holds is a CheckpointError.
+///
+/// nlohmann/json reads and writes the text. Its own value is not used, since it
+/// searches an ordered object for each key that is added, and since its header
+/// would slow the build of every part.
 class Json {
  public:
   using Array = std::vector<Json>;
@@ -31,10 +35,11 @@ class Json {
       : data_(Array(numbers.begin(), numbers.end())) {}
   // NOLINTEND(*-explicit-*)
 
-  /// Takes RFC 8259, without repeated keys or integers beyond 64 bits.
+  /// Takes RFC 8259, without repeated keys, integers beyond 64 bits, or more
+  /// than 256 levels.
   static Json parse(std::string_view text);
 
-  /// The shortest text, on one line. Numbers parse back to the same bits.
+  /// Compact text, on one line. Numbers parse back to the same bits.
   std::string dump() const;
 
   template <class T>
@@ -70,7 +75,6 @@ class Json {
     return std::get<T>(data_);
   }
   [[noreturn]] void mismatch(const char* expected) const;
-  void append_to(std::string& out) const;
 
   std::variant<std::monostate, bool, std::int64_t, double, std::string, Array,
                Object>

@@ -1,5 +1,8 @@
 #include "costep/checkpoint/format/manifest.h"
 
+#include <algorithm>
+#include <array>
+#include <charconv>
 #include <set>
 
 #include "costep/checkpoint/format/checksum.h"
@@ -47,6 +50,38 @@ std::string_view content_of(std::string_view text) {
   return text.substr(std::min(key + kContentKey.size(), text.size()));
 }
 
+/// The text of Json::dump() in the format's other spelling, which has "\u000a"
+/// for "\n", and the shortest form of each float, such as 1e+05.
+std::string respelled(std::string_view text) {
+  constexpr std::string_view kEscapes = "btn_fr";  // of the bytes from 8 on
+  std::string out;
+  for (bool in_string = false; !text.empty();) {
+    std::string_view rest = text;
+    if (take_text(rest, "\\")) {
+      const std::size_t index = kEscapes.find(rest.front());
+      rest.remove_prefix(1);
+      out += index == std::string_view::npos
+                 ? std::string(text.substr(0, 2))
+                 : "\\u00" + to_hex(std::string(1, 8 + index));
+    } else if (!in_string && take_run(rest, "0123456789") > 0 &&
+               take_run(rest, "0123456789.e+-") > 0) {
+      double number = 0;
+      std::from_chars(text.data(), rest.data(), number);
+      std::array<char, 32> buffer{};
+      std::to_chars(buffer.data(), &buffer.back(), number);
+      const std::string_view digits = buffer.data();
+      out += digits;
+      out += digits.find_first_of(".e") == std::string_view::npos ? ".0" : "";
+    } else {
+      in_string ^= text.front() == '"';
+      out += text.front();
+      rest = text.substr(1);
+    }
+    text = rest;
+  }
+  return out;
+}
+
 void check_names(Manifest& manifest) {
   std::string_view id = manifest.id;
   if (!take_id(id) || !id.empty() || manifest.ranks < 1) {
@@ -69,7 +104,6 @@ void check_names(Manifest& manifest) {
 }  // namespace
 
 Manifest Manifest::parse(std::string_view text) {
-  take_text(text, "\xef\xbb\xbf");  // the byte order mark of some editors
   const Json json = Json::parse(text);
   if (json.at("format") != Json(kFormatName)) {
     fail("it is not the manifest of a costep checkpoint");
@@ -85,9 +119,10 @@ Manifest Manifest::parse(std::string_view text) {
     return json.at("checksum") == Json(Checksum().add(bytes).hex());
   };
   // Writing the content again undoes what a formatter has done to it.
-  if (version < 1 || !((json.object().back().first == "content" &&
-                        is_sum_of(content_of(text))) ||
-                       is_sum_of(content.dump()))) {
+  if (version < 1 ||
+      !((json.object().back().first == "content" &&
+         is_sum_of(content_of(text))) ||
+        is_sum_of(content.dump()) || is_sum_of(respelled(content.dump())))) {
     fail("its checksum is wrong, so it has been damaged or edited");
   }
   Manifest manifest{content.at("id").text(), content.at("ranks").count(),

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace costep::checkpoint::detail {
 namespace {
+
+static_assert(std::endian::native == std::endian::little);
 
 // The limit of the format's reference implementation.
 constexpr std::int64_t kLongestHeader = 100'000'000;
