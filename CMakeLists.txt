@@ -60,16 +60,17 @@ target_compile_features(costep PUBLIC cxx_std_20)
 target_include_directories(costep PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
 target_include_directories(costep SYSTEM PRIVATE "${nlohmann_json_INCLUDE_DIR}" "${xxHash_INCLUDE_DIR}")
 target_link_libraries(costep PUBLIC LibTorch::LibTorch Threads::Threads)
-# Without contraction every instruction set gives the same bits. The flags are
-# public because a user's own rule is compiled in the user's file.
-target_compile_options(costep
-  PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>"
-  PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
+# Without contraction every instruction set gives the same bits. A user's own rule
+# is compiled with the user's flags, so kernels/targets.h sees to that one.
+set(arithmetic -ffp-contract=off -fno-math-errno)
+target_compile_options(costep PRIVATE ${arithmetic} -fno-semantic-interposition)
+target_compile_definitions(costep PRIVATE $<$<CXX_COMPILER_ID:Clang>:COSTEP_NO_CONTRACTION>)
 target_compile_definitions(costep PRIVATE AT_PER_OPERATOR_HEADERS)
 # For the bindings and the tests, which also use the private headers.
 add_library(costep_private INTERFACE)
 target_include_directories(costep_private INTERFACE src)
 target_include_directories(costep_private SYSTEM INTERFACE "${xxHash_INCLUDE_DIR}")
+target_compile_options(costep_private INTERFACE ${arithmetic})
 target_link_libraries(costep_private INTERFACE costep)
 include(cmake/Cuda.cmake)
 include(cmake/Gloo.cmake)

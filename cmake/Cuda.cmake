@@ -47,3 +47,6 @@ set_target_properties(costep_cuda PROPERTIES LINKER_LANGUAGE CXX)
 target_link_libraries(costep_cuda PRIVATE CUDA::cudart_static)
 # This copy of the CUDA runtime stays apart from PyTorch's.
 target_link_options(costep_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+if(TARGET LibTorch::CUDA)
+  add_dependencies(LibTorch::CUDA costep_cuda) # a program that uses GPUs will load it
+endif()

@@ -27,9 +27,10 @@ include(GNUInstallDirs)
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/costep")
 
 install(TARGETS costep EXPORT costepTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(TARGETS costep-run)
+# A project that has costep as a subdirectory may not have built these two.
+install(TARGETS costep-run OPTIONAL)
 if(TARGET costep_cuda)
-  install(TARGETS costep_cuda DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+  install(TARGETS costep_cuda DESTINATION "${CMAKE_INSTALL_LIBDIR}" OPTIONAL)
 endif()
 install(EXPORT costepTargets NAMESPACE costep:: DESTINATION "${package_dir}")
 

@@ -19,6 +19,17 @@
 #include <immintrin.h>
 #endif
 
+// A compiler may contract a * b + c into one instruction, which rounds once. Of
+// the sets below only AVX-512 has that instruction, so its bits would differ. A
+// user's own rule is compiled with the user's flags, which may allow it. GCC
+// can forbid it in a loop and all that is inlined there. Clang cannot, so there
+// a rule has AVX-512 loops only if COSTEP_NO_CONTRACTION vouches for the flags.
+#ifdef __clang__
+#define COSTEP_UNCONTRACTED
+#else
+#define COSTEP_UNCONTRACTED __attribute__((optimize("fp-contract=off")))
+#endif
+
 namespace costep::kernels {
 
 /// How far ahead of its loads the update asks for memory.

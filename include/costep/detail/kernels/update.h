@@ -16,6 +16,9 @@ void update(const Rule& rule, Isa isa, Format format, double scale,
             std::span<const Span> spans) {
   constexpr std::size_t kSlots = std::tuple_size_v<decltype(rule.slots())>;
   static_assert(kSlots <= kMaxSlots, "the rule has more than kMaxSlots slots");
+#if defined(__clang__) && !defined(COSTEP_NO_CONTRACTION)
+  isa = std::min(isa, Isa::kAvx2);  // see targets.h
+#endif
   if (std::isnan(scale)) {
     scale = std::numeric_limits<double>::quiet_NaN();  // see Lanes::kEvenOdd
   }

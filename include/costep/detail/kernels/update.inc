@@ -81,7 +81,7 @@ COSTEP_TARGET void update_vector(const Update& update, const Span& span,
 /// Updates a span, and asks for the start of `next`, which may be null. The
 /// arguments are copies, so that the compiler knows that no store changes them.
 template <class P, class S, std::size_t kSlots, class Update>
-COSTEP_TARGET __attribute__((flatten)) void update_span(
+COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
     Target /*target*/, const Update update, const Span span, const Span* next,
     const Compute<P> scale) {
   constexpr std::int64_t kLanes = VecFor<P>::kLanes;
