@@ -114,10 +114,11 @@ void train(const costep::Group& world, const at::Tensor& text,
   const auto sampler =
       at::make_generator<at::CPUGeneratorImpl>(0);  // alike on all ranks
 
-  const checkpoint::State state{{"model", model},
-                                {"optimizer", optimizer},
-                                {"scheduler", scheduler},
-                                {"sampler", sampler}};
+  const checkpoint::State state{
+      {"model", model},
+      {"optimizer", optimizer},
+      {"scheduler", scheduler},
+      {"sampler", checkpoint::per_rank(sampler, checkpoint::OnResize::kFirst)}};
   if (checkpoint::exists(directory)) {
     checkpoint::load(state, directory, world);
     if (world.rank() == 0) {

@@ -84,7 +84,7 @@ def train(text: torch.Tensor, directory: Path, steps: int) -> None:
         "model": model,
         "optimizer": optimizer,
         "scheduler": scheduler,
-        "sampler": sampler,
+        "sampler": checkpoint.PerRank(sampler, "first"),
     }
     if checkpoint.exists(directory):
         checkpoint.load(state, directory)

@@ -125,6 +125,44 @@ TEST(Checkpoint, VariablesAndObjectsComeBack) {
   EXPECT_TRUE(checkpoint::read(scratch.path).at("nested").at("on").as<bool>());
 }
 
+TEST(Checkpoint, AnEntryFollowsItsVariable) {
+  const Scratch scratch;
+  at::Tensor average = inputs(0);
+  auto model = std::make_shared<Model>(0);
+  Optimizer optimizer(model->parameters(), SGD{.lr = 1});
+  at::Generator generator = default_generator().clone();
+  const checkpoint::State state{
+      {"average", checkpoint::per_rank(average, OnResize::kMean)},
+      {"model", model},
+      {"optimizer", optimizer},
+      {"nested", checkpoint::State{{"generator", generator}}}};
+  const auto assign = [&](int number) {
+    average = inputs(number);
+    model = std::make_shared<Model>(number);
+    optimizer = Optimizer(model->parameters(), NAdam{.lr = 0.5 * number});
+    generator = generator.clone();
+    generator.set_current_seed(number);
+  };
+  assign(2);
+  checkpoint::save(state, scratch.path);
+  assign(3);
+  checkpoint::load(state, scratch.path);
+  EXPECT_TRUE(average.equal(inputs(2)));
+  EXPECT_TRUE(model->weights().equal(Model(2).weights()));
+  EXPECT_EQ(optimizer.param_groups()[0].rule.lr(), 1.0);
+  EXPECT_EQ(generator.current_seed(), 2);
+}
+
+TEST(Checkpoint, OneRanksGeneratorNeedsAPolicyOnSeveral) {
+  const Scratch scratch;
+  checkpoint::save({{"rng", default_generator()}}, scratch.path);
+  spawn(3, [&](Group world) {
+    const checkpoint::State state{{"rng", default_generator()}};
+    EXPECT_THAT([&] { checkpoint::load(state, scratch.path, world); },
+                is_refused("would draw the same numbers"));
+  });
+}
+
 TEST(Checkpoint, ARefusedLoadChangesNoVariable) {
   const Scratch scratch;
   checkpoint::save({{"first", 1}, {"second", 300}, {"third", inputs(0)}},

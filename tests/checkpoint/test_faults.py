@@ -6,9 +6,11 @@ import copy
 import datetime
 import fcntl
 import os
+import pwd
 import re
 import resource
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -326,6 +328,38 @@ def test_paths_that_will_not_do(tmp_path):
     odd = tmp_path / "new" / 'dé "jà\udcff' / ""
     checkpoint.save({"a": 1}, f"{odd}/")
     assert checkpoint.read(odd) == {"a": 1}
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    checkpoint.save({"step": 1}, "~/run")
+    assert os.listdir(tmp_path) == ["home"]
+    assert checkpoint.exists(Path("~/run"))
+    state = {"step": 0}
+    checkpoint.load(state, "~/run")
+    assert state == checkpoint.read("~/run") == {"step": 1}
+
+    user = pwd.getpwuid(os.getuid())
+    way = os.path.relpath(tmp_path / "home/run", os.path.realpath(user.pw_dir))
+    assert checkpoint.read(f"~{user.pw_name}/{way}") == {"step": 1}
+    with pytest.raises(UsageError, match="no known home folder"):
+        checkpoint.exists("~no such user/run")
+
+
+@pytest.mark.parametrize("url", ["s3://b/run", Path("gs://b/run"), "file:///a"])
+def test_a_url_is_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for call in (checkpoint.save, checkpoint.load):
+        with pytest.raises(UsageError, match="is a URL"):
+            call({}, url)
+    for call in (checkpoint.exists, checkpoint.read):
+        with pytest.raises(UsageError, match="is a URL"):
+            call(url)
+    assert os.listdir(tmp_path) == []
+    for name in (f"./{url}", "12:30/run", "./~"):
+        checkpoint.save({}, name)
+        assert Path(name, MANIFEST).exists()
 
 
 def test_a_reader_always_finds_a_whole_checkpoint(tmp_path):

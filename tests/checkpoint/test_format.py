@@ -122,6 +122,37 @@ def test_a_manifest_that_an_editor_has_reformatted_loads(tmp_path):
     assert checkpoint.read(tmp_path, ["step"]) == {"step": 3}
 
 
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: json.dumps(json.loads(text), sort_keys=True).encode(),
+        lambda text: text.replace("-0.0,", "-0,").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["sorted", "whole floats as integers", "UTF-16"],
+)
+def test_a_manifest_that_a_tool_has_changed_says_so(tmp_path, rewrite):
+    text = (GOLDEN / MANIFEST).read_text(encoding="utf-8")
+    (tmp_path / MANIFEST).write_bytes(rewrite(text))
+    with pytest.raises(CheckpointError, match=f"{MANIFEST}. was edited"):
+        checkpoint.read(tmp_path)
+
+
+@pytest.mark.parametrize("start", [b"[", b'{"checksum":"","content":['])
+def test_a_long_manifest_of_junk_is_not_parsed(tmp_path, start):
+    (tmp_path / MANIFEST).write_bytes(start + b"0," * 50_000_000)
+    with pytest.raises(CheckpointError, match="the limit is 32 MiB"):
+        checkpoint.read(tmp_path)
+    checkpoint.save({"step": 1}, tmp_path)
+
+
+def test_a_long_manifest_that_costep_wrote_loads(tmp_path):
+    state = {"text": "0123456789" * 3_400_000}
+    checkpoint.save(state, tmp_path)
+    assert (tmp_path / MANIFEST).stat().st_size > 32 << 20
+    assert checkpoint.read(tmp_path) == state
+
+
 def test_other_libraries_read_it_by_the_specification(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     xxh64 = pytest.importorskip("xxhash").xxh64_hexdigest

@@ -2,7 +2,9 @@
 
 import json
 import math
+import random
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -89,6 +91,50 @@ def test_one_ranks_generator_is_not_handed_to_many(tmp_path):
         return generator.initial_seed()
 
     assert on_ranks(2, work) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.Generator,
+        random.Random,
+        numpy.random.RandomState,
+        numpy.random.default_rng,
+        lambda: random,
+        lambda: numpy.random,
+    ],
+)
+def test_one_ranks_generator_needs_a_policy_on_several(tmp_path, make):
+    checkpoint.save({"data": [make()]}, tmp_path)
+    checkpoint.load({"data": [make()]}, tmp_path)
+
+    def work(_):
+        with pytest.raises(
+            CheckpointError, match=r"'data.0' is a gen.*PerRank"
+        ):
+            checkpoint.load({"data": [make()]}, tmp_path)
+
+    on_ranks(3, work)
+
+
+@pytest.mark.parametrize("declared", ["at the save", "at the load", "above"])
+def test_a_generator_can_be_declared_alike(tmp_path, declared):
+    saved = torch.Generator().manual_seed(7)
+    entry = {
+        "at the save": [PerRank(saved, "first")],
+        "at the load": [saved],
+        "above": PerRank([saved], "first"),
+    }
+    checkpoint.save({"data": entry[declared]}, tmp_path)
+
+    def work(rank):
+        own = torch.Generator().manual_seed(rank)
+        entry = PerRank([own], "first") if declared == "at the load" else [own]
+        checkpoint.load({"data": entry}, tmp_path)
+        return own.initial_seed()
+
+    assert on_ranks(3, work) == [7, 7, 7]
+    assert_identical(checkpoint.read(tmp_path), {"data": [saved.get_state()]})
 
 
 class Counter:

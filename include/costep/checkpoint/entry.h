@@ -39,6 +39,10 @@ PartPtr part_of(T&& object);
 /// - a Value, or a variable of a type that one can be made from;
 /// - an object that is Stateful, or has `State checkpoint_entries()`;
 /// - a State, or the result of per_rank().
+///
+/// An entry refers to a variable, so each save and load sees what was last
+/// assigned to it. A constant, a temporary or a State is copied instead, and
+/// the copy of a tensor or a module shares its memory.
 struct Entry {
   template <class T>
   Entry(std::string key, T&& object)
@@ -65,6 +69,12 @@ using Setter = std::function<void(const Value&)>;
 PartPtr dict_part(const State& entries, bool may_wrap = false);
 PartPtr list_part(std::vector<PartPtr> parts);
 PartPtr per_rank_part(PartPtr part, OnResize policy);
+
+/// Calls `make` anew for each save and load.
+PartPtr late_part(std::function<PartPtr()> make);
+
+/// Marks `part` as the state of a random number generator.
+PartPtr random_part(PartPtr part);
 
 /// Without `set` it cannot be loaded. An object with `is_stateful` is given an
 /// empty dict where it has to start afresh.
@@ -105,8 +115,9 @@ PartPtr variable_part(T& variable) {
       [&variable](const Value& saved) { variable = saved.as<T>(); });
 }
 
+/// The part for what `object` holds now.
 template <class T>
-PartPtr part_of(T&& object) {
+PartPtr present_part(T&& object) {
   using Plain = std::remove_cvref_t<T>;
   constexpr bool kIsNamed = std::is_lvalue_reference_v<T>;
   constexpr bool kIsVariable = std::same_as<T, Plain&>;
@@ -168,6 +179,22 @@ PartPtr part_of(T&& object) {
     } else {
       return value_part([value = Value(object)] { return value; }, {});
     }
+  }
+}
+
+template <class T>
+PartPtr part_of(T&& object) {
+  using Plain = std::remove_cvref_t<T>;
+  if constexpr (!std::same_as<T, Plain&> || std::same_as<Plain, PartPtr> ||
+                std::same_as<Plain, State>) {
+    return present_part(std::forward<T>(object));
+  } else {
+    if constexpr (std::same_as<Plain, at::Tensor>) {
+      if (!object.defined()) {
+        return variable_part(object);  // takes any tensor, in every load
+      }
+    }
+    return late_part([&object] { return present_part(object); });
   }
 }
 

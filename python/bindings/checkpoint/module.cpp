@@ -53,6 +53,9 @@ void bind_parts(py::module_& module) {
                return PartHandle{
                    parts::per_rank_part(inner.part, parts::policy_named(on))};
              });
+  module.def("random_part", [](const PartHandle& inner) {
+    return PartHandle{parts::random_part(inner.part)};
+  });
   module.def("value_part", [](const std::string& path, py::object get,
                               py::object set, bool is_stateful) {
     const auto convert = [path](py::handle function) {

@@ -1,5 +1,6 @@
 """Finds the part that saves and loads each kind of Python object."""
 
+import random
 import sys
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -65,12 +66,13 @@ def _part_of(holder: Any, key: str | int, path: str, claims: Claims) -> Part:
         return scheduler_part(item, path)
     if accessors := _accessors_of(item):
         get, put = accessors
-        return _checkpoint.value_part(
+        part = _checkpoint.value_part(
             path,
             claims.reserving(get),
             lambda saved: put(retyped(get(), saved)),
             hasattr(item, "load_state_dict"),
         )
+        return _checkpoint.random_part(part) if _is_generator(item) else part
     if isinstance(item, dict):
         return _checkpoint.dict_part(parts_of(item, path, claims), False)
     for i, each in enumerate(item if isinstance(item, tuple) else ()):
@@ -88,11 +90,21 @@ def _accessors_of(item: Any) -> tuple[Any, Any] | None:
     for get, put in () if isinstance(item, type) else _ACCESSORS:
         if hasattr(item, get) and hasattr(item, put):
             return getattr(item, get), getattr(item, put)
-    random = sys.modules.get("numpy.random")
-    if random and isinstance(item, random.Generator):
+    numpy = sys.modules.get("numpy.random")
+    if numpy and isinstance(item, numpy.Generator):
         bits = item.bit_generator
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
     return None
+
+
+def _is_generator(item: Any) -> bool:
+    """The modules `random` and `numpy.random` stand for their global ones."""
+    if item is random or isinstance(item, torch.Generator | random.Random):
+        return True
+    numpy = sys.modules.get("numpy.random")
+    return numpy is not None and (
+        item is numpy or isinstance(item, numpy.Generator | numpy.RandomState)
+    )
 
 
 def _holds_objects(item: Any, depth: int = 0) -> bool:

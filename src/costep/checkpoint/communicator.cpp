@@ -67,6 +67,11 @@ std::vector<std::string> Communicator::gather(std::string text) const {
   return texts;
 }
 
+bool Communicator::any(bool flag) const {
+  return size() == 1 ? flag
+                     : std::ranges::count(share_number(group_, flag), 1) > 0;
+}
+
 void Communicator::together(const std::function<void()>& work) const {
   if (size() == 1) {
     work();

@@ -30,6 +30,9 @@ class Communicator {
   /// Every rank's text on rank 0, and nothing on the others.
   std::vector<std::string> gather(std::string text) const;
 
+  /// Whether `flag` is set on any rank.
+  bool any(bool flag) const;
+
   /// Runs `work`, and waits for all ranks to have. If it threw on any, it
   /// throws on all: a rank's own exception, or else the first rank's message.
   void together(const std::function<void()>& work) const;

@@ -1,6 +1,9 @@
 // Each rank reads and checks all that it needs before any rank changes
 // anything. An object may still refuse its state, and then every rank undoes
 // the load.
+//
+// Where locks do not work, a save can replace the checkpoint while it is being
+// read. The reading then starts again.
 
 #include "costep/checkpoint/checkpoint.h"
 #include "costep/checkpoint/format/resolve.h"
@@ -11,12 +14,33 @@ namespace costep::checkpoint {
 namespace detail {
 namespace {
 
-/// A checkpoint that no save replaces while this lives.
+/// Runs `read`, and returns whether it has failed because a save has replaced
+/// the checkpoint with `id`.
+bool is_overtaken(const std::filesystem::path& directory, const std::string& id,
+                  Deadline& deadline, const auto& read) {
+  try {
+    read();
+    return false;
+  } catch (const CheckpointError&) {
+    refresh(directory);
+    if (read_manifest(directory).id == id) {
+      throw;
+    }
+  }
+  if (deadline.expired()) {
+    fail("another job has kept replacing it for ", deadline.seconds(), " s");
+  }
+  return true;
+}
+
+/// A checkpoint that, where locks work, no save replaces while this lives.
 struct Opened {
-  Opened(const std::filesystem::path& directory, const Communicator& comm)
-      : lock(checked(directory), DirectoryLock::For::kLoading, comm.deadline()),
-        manifest(read_manifest(directory)) {
-    check_files(directory, manifest);
+  Opened(const std::filesystem::path& directory, Deadline& deadline)
+      : lock(checked(directory), DirectoryLock::For::kLoading, deadline) {
+    do {
+      manifest = read_manifest(directory);
+    } while (is_overtaken(directory, manifest.id, deadline,
+                          [&] { check_files(directory, manifest); }));
   }
 
   static std::filesystem::path checked(const std::filesystem::path& directory) {
@@ -45,6 +69,7 @@ Json::Object resolve_entries(const Manifest& manifest, const Audience& audience,
 Audience audience_of(const Survey& survey, const Manifest& manifest,
                      const Communicator& comm) {
   Audience audience{comm.rank(), comm.size(), manifest.ranks, survey.policies};
+  audience.generators = survey.generators;
   // An optimizer that declares nothing would never bring replicas together.
   audience.replicas = survey.undeclared;
   for (const auto& [param, policy] : survey.trained) {
@@ -74,8 +99,10 @@ void run_phase(const Communicator& comm, const Loading& loading,
   });
 }
 
-void load_from(const std::function<State()>& make_state,
-               const std::filesystem::path& given, const Communicator& comm) {
+/// Returns false, with nothing changed, if it has to be called again.
+bool load_from(const std::function<State()>& make_state,
+               const std::filesystem::path& given, const Communicator& comm,
+               Deadline& deadline) {
   std::filesystem::path directory;
   State state;
   PartPtr root;
@@ -87,7 +114,7 @@ void load_from(const std::function<State()>& make_state,
     root = dict_part(state);
     survey = survey_of(*root);
     if (comm.leads()) {
-      opened.emplace(directory, comm);
+      opened.emplace(directory, deadline);
     }
   });
   const Manifest manifest =
@@ -95,28 +122,34 @@ void load_from(const std::function<State()>& make_state,
 
   Reader reader(directory, manifest.id, manifest.files);
   Loading loading(reader, survey);
+  bool overtaken = false;
   run_phase(comm, loading, [&] {
     const auto wanted = [&](const std::string& name) {
       return std::ranges::count(state, name, &Entry::name) > 0;
     };
-    root->load(
-        resolve_entries(manifest, audience_of(survey, manifest, comm), wanted),
-        loading);
+    overtaken = is_overtaken(directory, manifest.id, deadline, [&] {
+      root->load(resolve_entries(manifest, audience_of(survey, manifest, comm),
+                                 wanted),
+                 loading);
+    });
   });
   opened.reset();
+  if (comm.any(overtaken)) {
+    return false;
+  }
   try {
     run_phase(comm, loading, [&] { loading.apply(); });
   } catch (const std::exception&) {
     loading.undo();
     throw;
   }
+  return true;
 }
 
-Value read_from(const std::filesystem::path& directory,
-                const std::optional<std::vector<std::string>>& names,
-                std::optional<std::int64_t> rank, const Communicator& alone) {
-  const Opened opened(absolute_path(directory), alone);
-  const Manifest& manifest = opened.manifest;
+Value entries_of(const std::filesystem::path& directory,
+                 const Manifest& manifest,
+                 const std::optional<std::vector<std::string>>& names,
+                 std::optional<std::int64_t> rank) {
   if (rank && (*rank < 0 || *rank >= manifest.ranks)) {
     fail("it has no rank ", *rank, "; the last is ", manifest.ranks - 1);
   }
@@ -143,19 +176,37 @@ Value read_from(const std::filesystem::path& directory,
   return entries;
 }
 
+Value read_from(const std::filesystem::path& directory,
+                const std::optional<std::vector<std::string>>& names,
+                std::optional<std::int64_t> rank, Deadline deadline) {
+  while (true) {
+    const Opened opened(directory, deadline);
+    Value entries;
+    if (!is_overtaken(directory, opened.manifest.id, deadline, [&] {
+          entries = entries_of(directory, opened.manifest, names, rank);
+        })) {
+      return entries;
+    }
+  }
+}
+
 }  // namespace
 
 void load(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Communicator& comm) {
-  naming("cannot load ", directory,
-         [&] { load_from(make_state, directory, comm); });
+  naming("cannot load ", directory, [&] {
+    Deadline deadline = comm.deadline();
+    while (!load_from(make_state, directory, comm, deadline)) {
+    }
+  });
 }
 
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
            std::optional<std::int64_t> rank, const Communicator& alone) {
-  return naming("cannot load ", directory,
-                [&] { return read_from(directory, names, rank, alone); });
+  return naming("cannot load ", directory, [&] {
+    return read_from(absolute_path(directory), names, rank, alone.deadline());
+  });
 }
 
 }  // namespace detail
@@ -180,12 +231,14 @@ Value read(const std::filesystem::path& directory,
 }
 
 bool exists(const std::filesystem::path& directory) {
-  if (detail::has_lost_manifest(detail::absolute_path(directory))) {
-    detail::fail(directory / detail::kManifestName,
+  const std::filesystem::path path = detail::absolute_path(directory);
+  detail::refresh(path);
+  if (detail::has_lost_manifest(path)) {
+    detail::fail(path / detail::kManifestName,
                  " is missing, but other files of a checkpoint are there; "
                  "restore it, or remove them to start anew");
   }
-  return detail::has_manifest(directory);
+  return detail::has_manifest(path);
 }
 
 }  // namespace costep::checkpoint

@@ -28,7 +28,8 @@ Json describe_rank(Part& root, const Survey& survey, Writer& writer,
                       {"policies", std::move(named)}};
 }
 
-Merged merge_ranks(const std::vector<std::string>& descriptions) {
+Merged merge_ranks(const std::vector<std::string>& descriptions,
+                   const Survey& survey) {
   std::vector<Json> trees;
   Policies policies;
   for (const std::string& text : descriptions) {
@@ -38,7 +39,7 @@ Merged merge_ranks(const std::vector<std::string>& descriptions) {
       policies.emplace(path, policy_named(name.text()));
     }
   }
-  return merge(std::move(trees), policies);
+  return merge(std::move(trees), policies, survey.generators);
 }
 
 /// Leaves out what an owner has written for one rank and again for another.
@@ -80,7 +81,7 @@ void save_to(const std::function<State()>& make_state,
   });
   const auto descriptions = comm.gather(std::move(description));
   Merged merged;
-  comm.together([&] { merged = merge_ranks(descriptions); });
+  comm.together([&] { merged = merge_ranks(descriptions, survey); });
 
   const Json keys = Json::parse(comm.broadcast(Json(merged.keys).dump()));
   comm.together([&] { writer.write(keys.array().at(comm.rank()).array()); });

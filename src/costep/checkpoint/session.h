@@ -3,6 +3,7 @@
 // Saving and loading, for either language, and what the two share.
 
 #include "costep/checkpoint/communicator.h"
+#include "costep/checkpoint/io/path.h"
 #include "costep/checkpoint/parts/part.h"
 
 namespace costep::checkpoint::detail {
@@ -31,14 +32,6 @@ inline Survey survey_of(Part& root) {
     }
   }
   return survey;
-}
-
-/// The path that owners, whose working directories differ, can use too.
-inline std::filesystem::path absolute_path(const std::filesystem::path& path) {
-  if (path.empty() || path.native().find('\0') != std::string::npos) {
-    refuse("the path of a checkpoint must not be empty, or hold a null byte");
-  }
-  return std::filesystem::absolute(path);
 }
 
 /// Starts the message of a failure with `action` and `directory`.

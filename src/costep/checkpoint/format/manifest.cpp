@@ -13,6 +13,8 @@ namespace {
 
 constexpr const char* kFormatName = "costep-checkpoint";
 constexpr std::string_view kContentKey = "\"content\":";
+constexpr std::string_view kEnding = "}\n";
+constexpr std::size_t kIdDigits = 16;
 constexpr std::string_view kNamePrefix = "costep-";
 constexpr std::string_view kDataSuffix = ".safetensors";
 constexpr std::string_view kDraftSuffix = ".draft";
@@ -31,7 +33,7 @@ std::size_t take_run(std::string_view& text, std::string_view set) {
 }
 
 bool take_id(std::string_view& text) {
-  return take_run(text, "0123456789abcdef") == 16;
+  return take_run(text, "0123456789abcdef") == kIdDigits;
 }
 
 bool take_short_name(std::string_view& text) {
@@ -66,7 +68,8 @@ std::string respelled(std::string_view text) {
     } else if (!in_string && take_run(rest, "0123456789") > 0 &&
                take_run(rest, "0123456789.e+-") > 0) {
       double number = 0;
-      std::from_chars(text.data(), rest.data(), number);
+      const std::string_view given = text.substr(0, text.size() - rest.size());
+      std::from_chars(given.data(), given.data() + given.size(), number);
       std::array<char, 32> buffer{};
       std::to_chars(buffer.data(), &buffer.back(), number);
       const std::string_view digits = buffer.data();
@@ -123,7 +126,9 @@ Manifest Manifest::parse(std::string_view text) {
       !((json.object().back().first == "content" &&
          is_sum_of(content_of(text))) ||
         is_sum_of(content.dump()) || is_sum_of(respelled(content.dump())))) {
-    fail("its checksum is wrong, so it has been damaged or edited");
+    fail(
+        "its checksum is wrong; restore the original, since even a JSON tool "
+        "that only sorts keys, or writes 1.0 as 1, changes what it means");
   }
   Manifest manifest{content.at("id").text(), content.at("ranks").count(),
                     content.at("files"), content.at("state").object()};
@@ -144,7 +149,32 @@ std::string Manifest::dump() const {
                         {"checksum", Checksum().add(content).hex()}})
           .dump();
   text.back() = ',';
-  return text.append(kContentKey).append(content).append("}\n");
+  return text.append(kContentKey).append(content).append(kEnding);
+}
+
+void check_size(
+    std::int64_t bytes,
+    const std::function<std::string(std::int64_t, std::int64_t)>& read) {
+  constexpr std::int64_t kMebibyte = 1 << 20;
+  constexpr std::int64_t kLimit = 32;
+  if (bytes <= kLimit * kMebibyte) {
+    return;
+  }
+  const std::string start = read(0, 128);
+  if (const std::size_t key = start.find(kContentKey);
+      key != std::string::npos) {
+    Checksum sum;
+    const std::int64_t end = bytes - std::ssize(kEnding);
+    for (std::int64_t at = key + kContentKey.size(); at < end;
+         at += kMebibyte) {
+      sum.add(read(at, std::min(kMebibyte, end - at)));
+    }
+    if (start.find(sum.hex()) < key) {
+      return;
+    }
+  }
+  fail("it has ", bytes, " bytes, and the limit is ", kLimit,
+       " MiB for a manifest that is not exactly as costep wrote it");
 }
 
 std::string data_file_name(std::string_view id, std::string_view file) {
@@ -164,6 +194,10 @@ bool is_generated_name(std::string_view name) {
          (name == kDraftSuffix ||
           (take_text(name, "-") && take_short_name(name) &&
            name == kDataSuffix));
+}
+
+std::string_view id_in(std::string_view name) {
+  return name.substr(kNamePrefix.size(), kIdDigits);
 }
 
 }  // namespace costep::checkpoint::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "costep/checkpoint/format/json.h"
 
 namespace costep::checkpoint::detail {
@@ -31,6 +33,13 @@ struct Manifest {
   std::string dump() const;
 };
 
+/// Refuses a manifest of over 32 MiB unless its checksum fits its very bytes,
+/// since junk can take forty times its size once it is parsed. `read` takes an
+/// offset and a length.
+void check_size(
+    std::int64_t bytes,
+    const std::function<std::string(std::int64_t, std::int64_t)>& read);
+
 /// The name on disk of the file with a short name such as "rank0".
 std::string data_file_name(std::string_view id, std::string_view file);
 
@@ -39,5 +48,8 @@ std::string draft_name(std::string_view id);
 
 /// Whether one of the two functions above could have returned `name`.
 bool is_generated_name(std::string_view name);
+
+/// The id within such a name.
+std::string_view id_in(std::string_view name);
 
 }  // namespace costep::checkpoint::detail

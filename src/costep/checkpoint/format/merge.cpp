@@ -90,6 +90,7 @@ bool is_divided(const Json& node) {
 struct Declared {
   std::optional<OnResize> policy;
   const Policies* all;
+  const Paths* generators;
 };
 
 Json merge_column(Column column, const std::string& path, Declared declared);
@@ -202,7 +203,10 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
          "'; save with the group that shares the optimizer");
   }
   // Even equal values stay apart, lest a larger job give one to every rank.
+  // A lone generator does too, so that the load finds its policy.
   const bool stay_apart = declared.policy == OnResize::kKeep ||
+                          (declared.policy && column.size() == 1 &&
+                           declared.generators->contains(path)) ||
                           (declared.policy == OnResize::kRefuse &&
                            on_all_ranks(column, [](const Json& node) {
                              return !is_divided(node);
@@ -216,8 +220,10 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
   Json::Array values;
   for (const Json* node : column) {
     // Alone, a rank's node can fail only for holding shards.
-    values.push_back(node ? merge_column({node}, path, {std::nullopt, &none})
-                          : tagged(kAbsentTag));
+    values.push_back(
+        node ? merge_column({node}, path,
+                            {std::nullopt, &none, declared.generators})
+             : tagged(kAbsentTag));
   }
   return tagged(
       kRanksTag,
@@ -227,7 +233,7 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
 }
 
 /// The ranks may have different entries, as the stages of a pipeline do.
-Json merge_entries(const std::vector<Json>& trees, const Policies& policies) {
+Json merge_entries(const std::vector<Json>& trees, Declared declared) {
   Json::Object entries;
   std::set<std::string_view> seen;
   for (const Json& tree : trees) {
@@ -238,8 +244,7 @@ Json merge_entries(const std::vector<Json>& trees, const Policies& policies) {
         for (const Json& each : trees) {
           column.push_back(each.find(name, entries.size()));
         }
-        entries.emplace_back(
-            name, merge_column(column, name, {std::nullopt, &policies}));
+        entries.emplace_back(name, merge_column(column, name, declared));
       }
     }
   }
@@ -252,7 +257,8 @@ std::string file_of_rank(std::size_t rank) {
   return "rank" + std::to_string(rank);
 }
 
-Merged merge(std::vector<Json> trees, const Policies& policies) {
+Merged merge(std::vector<Json> trees, const Policies& policies,
+             const Paths& generators) {
   struct Job {
     std::set<std::size_t> holders;
     std::int64_t bytes = -1;  // until the merged tree asks for it
@@ -273,7 +279,7 @@ Merged merge(std::vector<Json> trees, const Policies& policies) {
     });
   }
 
-  Merged merged{merge_entries(trees, policies),
+  Merged merged{merge_entries(trees, {std::nullopt, &policies, &generators}),
                 Json::Array(trees.size(), Json::Array{})};
   std::vector<Job*> queue;
   for_each_job(merged.tree, [&](Job& job, const Record& record, Piece& piece) {

@@ -16,6 +16,8 @@ struct Merged {
 /// Joins the ranks' trees. What is equal on all that have it is kept once,
 /// shards become tensors, and the rest is kept for each rank. The pieces that
 /// have no file yet are divided among the ranks that hold them.
-Merged merge(std::vector<Json> trees, const Policies& policies);
+/// `generators` are as in Audience.
+Merged merge(std::vector<Json> trees, const Policies& policies,
+             const Paths& generators);
 
 }  // namespace costep::checkpoint::detail

@@ -204,6 +204,14 @@ Json resolve_below(const Json& node, const std::string& path,
   if (tag == kRanksTag) {
     return choose(payload_of(node), path, audience, scope);
   }
+  if (audience.saved_ranks == 1 && audience.ranks > 1 &&
+      scope.policy == OnResize::kRefuse && audience.generators.contains(path)) {
+    fail("'", path, "' is a generator that one rank saved, so all ",
+         audience.ranks,
+         " ranks would draw the same numbers; wrap its entry in PerRank (in "
+         "C++, per_rank), with \"keep\" if each rank seeds its own, or "
+         "\"first\" if they are meant to be alike");
+  }
   if (const auto* items = node.get_if<Json::Array>()) {
     Json::Array resolved;
     for (const Json& item : *items) {

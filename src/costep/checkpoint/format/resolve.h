@@ -1,7 +1,5 @@
 #pragma once
 
-#include <set>
-
 #include "costep/checkpoint/format/tree.h"
 
 namespace costep::checkpoint::detail {
@@ -17,7 +15,11 @@ struct Audience {
 
   /// The paths of what must be alike on all ranks. Where replicas that were
   /// meant to be averaged have been saved, these get the mean in any case.
-  std::set<std::string, std::less<>> replicas;
+  Paths replicas;
+
+  /// The paths of random number generators. One rank's cannot show whether each
+  /// of several ranks should have its own.
+  Paths generators;
 
   /// Is no rank, and so has no value of its own to keep.
   bool is_outsider = false;

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <functional>
+#include <set>
 
 #include "costep/checkpoint/format/safetensors.h"
 #include "costep/checkpoint/on_resize.h"
@@ -41,6 +42,8 @@ std::string unescape_key(std::string_view key);
 
 /// A node's path is the keys and indices that lead to it, joined with dots.
 std::string join(std::string_view path, std::string_view key);
+
+using Paths = std::set<std::string, std::less<>>;
 
 /// What the nodes at these paths, and those below them, have declared.
 using Policies = std::map<std::string, OnResize, std::less<>>;

@@ -2,10 +2,13 @@
 
 #include <sys/file.h>
 
+#include <map>
+#include <optional>
 #include <random>
 #include <thread>
 
 #include "costep/checkpoint/format/checksum.h"
+#include "costep/checkpoint/io/path.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -15,6 +18,8 @@ namespace fs = std::filesystem;
 // A save that fails leaves the mark, since a rank or an owner that has not
 // heard of the failure may still create its file.
 constexpr const char* kPendingName = "costep-checkpoint.pending";
+
+constexpr const char* kOvertaken = "another job has begun a later save there";
 
 /// Any doubt is an error: a job that wrongly started anew would overwrite it.
 bool is_present(const fs::path& path) {
@@ -58,25 +63,43 @@ std::set<std::string> generated_files(const fs::path& directory) {
   return names;
 }
 
-std::set<std::string> listed_files(const Manifest& manifest) {
+/// The files that the directory's manifest lists. Empty if that is damaged or
+/// lost: then any may be worth salvaging, until a new checkpoint is complete.
+std::optional<std::set<std::string>> files_in_use(
+    const fs::path& directory) try {
   std::set<std::string> names;
-  for (const auto& file : manifest.files.object()) {
-    names.insert(data_file_name(manifest.id, file.first));
+  refresh(directory);
+  if (has_manifest(directory) || has_lost_manifest(directory)) {
+    const Manifest manifest = read_manifest(directory);
+    for (const auto& file : manifest.files.object()) {
+      names.insert(data_file_name(manifest.id, file.first));
+    }
   }
   return names;
+} catch (const NewerFormat&) {
+  throw;
+} catch (const CheckpointError&) {
+  return std::nullopt;
 }
 
-std::set<std::string> files_in_use(const fs::path& directory) {
-  if (!has_manifest(directory) && !has_lost_manifest(directory)) {
-    return {};
+/// Ends the saves that the files with `names` belong to, and removes those of
+/// the files that the checkpoint does not need. The next save tries again
+/// whatever cannot be removed.
+void sweep(const fs::path& directory, const std::set<std::string>& names) {
+  std::map<std::string_view, bool> has_ended;  // by id
+  for (const std::string& name : names) {
+    if (const std::string_view id = id_in(name); !has_ended.contains(id)) {
+      const fs::path draft = directory / draft_name(id);
+      has_ended[id] = unlink(draft.c_str()) == 0 || errno == ENOENT;
+    }
   }
-  try {
-    return listed_files(read_manifest(directory));
-  } catch (const NewerFormat&) {
-    throw;
-  } catch (const CheckpointError&) {
-    // They may be worth salvaging, until a new checkpoint is complete.
-    return generated_files(directory);
+  const auto in_use = files_in_use(directory);
+  // That manifest must be durable before its forerunner's files go.
+  File::open_directory(directory).sync();
+  for (const std::string& name : names) {
+    if (in_use && !in_use->contains(name) && has_ended[id_in(name)]) {
+      unlink((directory / name).c_str());
+    }
   }
 }
 
@@ -112,17 +135,20 @@ bool has_lost_manifest(const fs::path& directory) {
 Manifest read_manifest(const fs::path& directory) {
   const fs::path path = directory / kManifestName;
   const File file = File::open(path);
-  const std::string text = file.read(0, file.size());
   try {
-    return Manifest::parse(text);
+    check_size(file.size(), [&](std::int64_t offset, std::int64_t bytes) {
+      return file.read(offset, bytes);
+    });
+    return Manifest::parse(file.read(0, file.size()));
   } catch (const NewerFormat& error) {
     throw NewerFormat(c10::str(path, " is too new: ", error.what()));
   } catch (const CheckpointError& error) {
-    fail(path, " is damaged: ", error.what());
+    fail(path, " was edited or damaged: ", error.what());
   }
 }
 
 void check_files(const fs::path& directory, const Manifest& manifest) {
+  refresh(directory);
   for (const auto& [file, facts] : manifest.files.object()) {
     const fs::path path = directory / data_file_name(manifest.id, file);
     const std::int64_t bytes = File::open(path).size();
@@ -134,9 +160,11 @@ void check_files(const fs::path& directory, const Manifest& manifest) {
 }
 
 void check_shared(const fs::path& directory, const std::string& id) {
+  refresh(directory);
   if (std::error_code error; !fs::exists(directory / draft_name(id), error)) {
-    fail(directory, " is not the directory that rank 0 saves to; all that ",
-         "write need the same path, on a file system that they share");
+    fail(directory, " is not the directory that rank 0 saves to, or ",
+         kOvertaken, "; all that write need the same path, on a file system ",
+         "that they share");
   }
 }
 
@@ -144,49 +172,61 @@ Draft::Draft(const fs::path& directory, Deadline deadline)
     : directory_(make_directories(directory)),
       lock_(directory, DirectoryLock::For::kSaving, deadline),
       id_(random_id()),
-      kept_(files_in_use(directory)),
+      earlier_(generated_files(directory)),
       manifest_([&] {
-        if (kept_.empty() && !has_manifest(directory) &&
-            !is_present(directory / kPendingName)) {
-          File::create(directory / kPendingName);
+        if (!has_lost_manifest(directory)) {
+          if (!has_manifest(directory)) {
+            File::touch(directory / kPendingName);
+          }
+          sweep(directory, earlier_);  // which also makes the mark durable
         }
-        // The mark must be durable before any file comes, and the present
-        // manifest before its forerunner's files go.
-        File::open_directory(directory).sync();
-        sweep();
         return File::create(directory / draft_name(id_));
       }()) {}
 
-void Draft::commit(const Manifest& manifest) {
-  check_files(directory_, manifest);
-  const std::string text = manifest.dump();
-  std::set<std::string> files = listed_files(Manifest::parse(text));
-  manifest_.write(text);
-  manifest_.sync();
-  const File directory = File::open_directory(directory_);
-  directory.sync();
-  const fs::path draft = directory_ / draft_name(id_);
-  std::error_code error;
-  fs::rename(draft, directory_ / kManifestName, error);
-  // Until the next sync either manifest may be the one on the disk. A network
-  // file system can even report a rename as failed that has happened.
-  if (!error || !fs::exists(draft)) {
-    kept_.insert(files.begin(), files.end());
-  }
-  if (error) {
-    fail("could not rename ", draft, ": ", error.message());
-  }
-  directory.sync();
-  kept_ = std::move(files);
-  unlink((directory_ / kPendingName).c_str());  // or else the next save will
-}
-
-void Draft::sweep() const {
+Draft::~Draft() {
+  // The files of a save that was never committed can go in any case.
+  const bool was_draft = unlink((directory_ / draft_name(id_)).c_str()) == 0;
+  std::set<std::string> names =
+      is_committed_ ? earlier_ : std::set<std::string>();
   for (const std::string& name : generated_files(directory_)) {
-    if (!kept_.contains(name)) {
-      unlink((directory_ / name).c_str());  // or else the next save will
+    if (id_in(name) == id_ && was_draft) {
+      unlink((directory_ / name).c_str());
+    } else if (id_in(name) == id_) {
+      names.insert(name);
     }
   }
+  try {
+    if (!names.empty()) {
+      sweep(directory_, names);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The next save tries again.
+  }
+}
+
+void Draft::commit(const Manifest& manifest) {
+  const fs::path draft = directory_ / draft_name(id_);
+  const File directory = File::open_directory(directory_);
+  std::error_code error;
+  try {
+    check_files(directory_, manifest);
+    const std::string text = manifest.dump();
+    Manifest::parse(text);  // so that what is saved will load
+    manifest_.write(text);
+    manifest_.sync();
+    directory.sync();
+    if (fs::rename(draft, directory_ / kManifestName, error); error) {
+      fail("could not rename ", draft, ": ", error.message());
+    }
+  } catch (const CheckpointError& cause) {
+    if (is_present(draft)) {
+      throw;
+    }
+    fail(kOvertaken, ", or has removed this one's files: ", cause.what());
+  }
+  directory.sync();
+  is_committed_ = true;
+  unlink((directory_ / kPendingName).c_str());  // or else the next save will
 }
 
 }  // namespace costep::checkpoint::detail

@@ -5,6 +5,12 @@
 // So at any moment the directory holds one whole checkpoint, and perhaps files
 // that nothing lists, which the next save removes.
 //
+// Locks make jobs take turns, but safety does not rest on them, since NFS keeps
+// a directory's lock within one host. A save first creates an empty draft of
+// its manifest, and can commit only by renaming that file. So to remove the
+// files of another save, we remove its draft, and only then read the manifest:
+// a save that is not the checkpoint by then never will be.
+//
 // Until its first save is complete, a directory has a mark. That tells the
 // files of an unfinished save from those of a checkpoint that has lost its
 // manifest.
@@ -53,11 +59,11 @@ void check_shared(const std::filesystem::path& directory,
 /// A save in progress. Unless it is committed, it takes its files with it.
 class Draft {
  public:
-  /// Makes the directory if need be, and clears it of earlier drafts.
+  /// Makes the directory if need be, and ends every earlier save to it.
   Draft(const std::filesystem::path& directory, Deadline deadline);
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
-  ~Draft() { sweep(); }
+  ~Draft();
 
   const std::string& id() const { return id_; }
 
@@ -65,13 +71,12 @@ class Draft {
   void commit(const Manifest& manifest);
 
  private:
-  void sweep() const;
-
   std::filesystem::path directory_;
   DirectoryLock lock_;
   std::string id_;
-  std::set<std::string> kept_;  // the files that a manifest may list
+  std::set<std::string> earlier_;  // the files that were there at the start
   File manifest_;
+  bool is_committed_ = false;
 };
 
 }  // namespace costep::checkpoint::detail

@@ -43,6 +43,10 @@ File File::create(const std::filesystem::path& path) {
   return {path, O_WRONLY | O_CREAT | O_EXCL};
 }
 
+void File::touch(const std::filesystem::path& path) {
+  const File file(path, O_RDONLY | O_CREAT | O_NONBLOCK);
+}
+
 std::int64_t File::size() const {
   struct stat status{};
   if (fstat(descriptor(), &status) != 0) {

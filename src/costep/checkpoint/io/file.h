@@ -19,6 +19,9 @@ class File {
   /// Refuses a file that exists.
   static File create(const std::filesystem::path& path);
 
+  /// Creates an empty file, unless it exists.
+  static void touch(const std::filesystem::path& path);
+
   std::int64_t size() const;
   void read(std::int64_t offset, char* out, std::int64_t bytes) const;
   std::string read(std::int64_t offset, std::int64_t bytes) const;

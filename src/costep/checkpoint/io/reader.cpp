@@ -7,6 +7,7 @@
 #include "costep/checkpoint/format/checksum.h"
 #include "costep/checkpoint/format/manifest.h"
 #include "costep/checkpoint/format/plain.h"
+#include "costep/checkpoint/io/path.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -43,7 +44,9 @@ const T* data_of(const Value* value) {
 Reader::Reader(std::filesystem::path directory, std::string id, Json files)
     : directory_(std::move(directory)),
       id_(std::move(id)),
-      files_(std::move(files)) {}
+      files_(std::move(files)) {
+  refresh(directory_);
+}
 
 Value Reader::decode(const Json& node, const Value* present) {
   if (!tag_of(node).empty()) {

@@ -161,30 +161,6 @@ class ListPart final : public Part {
   std::vector<PartPtr> parts_;
 };
 
-class PerRankPart final : public Part {
- public:
-  PerRankPart(PartPtr part, OnResize policy)
-      : part_(std::move(part)), policy_(policy) {}
-
-  void survey(const std::string& path, std::optional<OnResize> /*policy*/,
-              Survey& found) override {
-    // The user's word on a wrapper goes before the wrapper's own.
-    part_->survey(path, found.policies.emplace(path, policy_).first->second,
-                  found);
-  }
-  Json save(const std::string& path, Saving& saving) override {
-    return part_->save(path, saving);
-  }
-  void load(const Json& node, Loading& loading) override {
-    part_->load(node, loading);
-  }
-  void start_afresh(Loading& loading) override { part_->start_afresh(loading); }
-
- private:
-  PartPtr part_;
-  OnResize policy_;
-};
-
 }  // namespace
 
 void Loading::stage(Change change, bool is_model) {
@@ -219,10 +195,6 @@ PartPtr dict_part(const State& entries, bool may_wrap) {
 
 PartPtr list_part(std::vector<PartPtr> parts) {
   return std::make_shared<ListPart>(std::move(parts));
-}
-
-PartPtr per_rank_part(PartPtr part, OnResize policy) {
-  return std::make_shared<PerRankPart>(std::move(part), policy);
 }
 
 }  // namespace costep::checkpoint::detail

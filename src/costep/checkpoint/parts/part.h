@@ -20,7 +20,10 @@ struct Survey {
   std::vector<std::pair<const void*, std::optional<OnResize>>> trained;
 
   /// The paths of the optimizers that have no policy.
-  std::set<std::string, std::less<>> undeclared;
+  Paths undeclared;
+
+  /// The paths of the random number generators.
+  Paths generators;
 };
 
 /// The save of one process.
@@ -37,6 +40,9 @@ class Loading {
 
   /// Models go first, since other state may be derived from their weights.
   void stage(Change change, bool is_model = false);
+
+  /// Holds `part` for as long as the changes that it stages.
+  Part& keep(PartPtr part) { return *kept_.emplace_back(std::move(part)); }
 
   void apply();
 
@@ -55,6 +61,7 @@ class Loading {
     Change change;
   };
 
+  std::vector<PartPtr> kept_;
   std::vector<Staged> staged_;
   std::size_t models_ = 0;
   std::size_t begun_ = 0;

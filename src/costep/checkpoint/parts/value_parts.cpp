@@ -173,7 +173,7 @@ PartPtr tensor_part(const at::Tensor& tensor) {
 }
 
 PartPtr generator_part(const at::Generator& generator) {
-  return value_part(
+  return random_part(value_part(
       [handle = generator]() mutable {
         const std::scoped_lock lock(handle.mutex());
         return handle.get_state();
@@ -181,7 +181,7 @@ PartPtr generator_part(const at::Generator& generator) {
       [handle = generator](const Value& saved) mutable {
         const std::scoped_lock lock(handle.mutex());
         handle.set_state(saved.as<at::Tensor>());
-      });
+      }));
 }
 
 // The keys are those of torch.optim's schedulers.
