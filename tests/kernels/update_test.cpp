@@ -137,30 +137,6 @@ TEST(Kernels, EveryInstructionSetGivesTheBitsOfScalarCode) {
   expect_scalar_bits(SparseAdam{.lr = 0.1});
 }
 
-TEST(Kernels, SumsGradientCopiesAndWritesEveryParameterCopy) {
-  constexpr std::int64_t kSize = 21;
-  constexpr std::ptrdiff_t kBytes = kSize * sizeof(float);
-  const std::array<std::ptrdiff_t, 3> copies{-kBytes, 0, kBytes};
-  std::mt19937 random = seeded(1);
-  const auto grads = random_values<float>(random, 3 * kSize, -1, 1);
-  const auto before = random_values<float>(random, 3 * kSize, -1, 1);
-  for (const Isa isa : supported_isas()) {
-    std::vector<float> params = before;
-    const Span span{.size = kSize,
-                    .param = &params[kSize],
-                    .grad = &grads[kSize],
-                    .grad_copies = copies,
-                    .param_copies = copies};
-    AnyRule(SGD{.lr = 0.5}).erased().update(isa, Format::kFloat, 1, {&span, 1});
-    for (std::int64_t i = 0; i < 3 * kSize; ++i) {
-      const std::int64_t j = i % kSize;
-      EXPECT_EQ(params[i],
-                before[kSize + j] - 0.5F * (grads[j] + grads[kSize + j] +
-                                            grads[2 * kSize + j]));
-    }
-  }
-}
-
 TEST(Kernels, NotANumberSurvivesRoundingToBFloat16) {
   for (const Isa isa : supported_isas()) {
     // Rounding the largest payload up would carry into the sign, and give zero.

@@ -80,8 +80,7 @@ double squared_norm(Isa isa, Format format, double scale,
       sums[i] = with_types(format, [&]<class P, class S>(P, S) {
         return with_target(isa, [&](auto target) {
           return squared_norm(target, static_cast<const P*>(piece.grad),
-                              piece.grad_copies, static_cast<Compute<P>>(scale),
-                              piece.size);
+                              static_cast<Compute<P>>(scale), piece.size);
         });
       });
     }

@@ -31,11 +31,8 @@ constexpr std::int64_t state_bytes(Format format) {
   return format >= Format::kBFloat16Master ? 4 : param_bytes(format);
 }
 
-/// The copies of a buffer, as distances in bytes from the pointer given for it.
-/// Ranks lay out their arenas alike, so one list serves all their tensors.
+/// The addresses of the copies of a buffer.
 using Copies = std::span<const std::ptrdiff_t>;
-
-inline constexpr std::array<std::ptrdiff_t, 1> kOneCopy{0};
 
 /// `pointer` moved by `bytes`, possibly into another mapping.
 template <class T>
@@ -44,16 +41,13 @@ T* displace(T* pointer, std::ptrdiff_t bytes) {
   return reinterpret_cast<T*>(reinterpret_cast<std::intptr_t>(pointer) + bytes);
 }
 
-/// A run of consecutive elements to update. The gradient is the sum of its
-/// copies, in order; the new parameter is written to each of its copies.
+/// A run of consecutive elements to update.
 struct Span {
   std::int64_t size = 0;
   void* param = nullptr;
   const void* grad = nullptr;
   std::array<void*, kMaxSlots> slots{};  ///< null where unused
   float* master = nullptr;
-  Copies grad_copies = kOneCopy;
-  Copies param_copies = kOneCopy;
   Progress progress;
 
   /// Elements [begin, end) of this span.

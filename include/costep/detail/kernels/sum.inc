@@ -50,12 +50,11 @@ COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
   }
 }
 
-/// The squared norm of `scale` times the sum of the copies of `from`. Partial
+/// The squared norm of `scale` times `from`. Partial
 /// sums are 128 bytes wide on every instruction set, so all give the same bits.
 template <class S>
 COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
                                                            const S* from,
-                                                           Copies copies,
                                                            Compute<S> scale,
                                                            std::int64_t size) {
   using V = VecFor<S>;
@@ -69,7 +68,7 @@ COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
 #pragma GCC unroll 4
       for (std::int64_t way = 0; way < kWays; ++way, at += V::kLanes) {
         if (at < end) {
-          const V value = scale * load_sum(from + at, copies, end - at);
+          const V value = scale * load(from + at, end - at);
           partial[way] = partial[way] + value * value;
         }
       }

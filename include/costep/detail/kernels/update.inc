@@ -20,13 +20,10 @@ COSTEP_TARGET __attribute__((always_inline)) inline void prefetch_vector(
 }
 
 /// Updates `count` elements, at most one vector, from element `at` on.
-/// `first_grad` and `first_param` are the first of the span's copies, which the
-/// compiler would otherwise read again after each store.
 template <class P, class S, std::size_t kSlots, class Update>
 COSTEP_TARGET void update_vector(const Update& update, const Span& span,
-                                 std::ptrdiff_t first_grad,
-                                 std::ptrdiff_t first_param, Compute<P> scale,
-                                 std::int64_t at, std::int64_t count,
+                                 Compute<P> scale, std::int64_t at,
+                                 std::int64_t count,
                                  std::ptrdiff_t ahead = kPrefetchBytes) {
   using V = VecFor<P>;
   constexpr bool kMaster = !std::is_same_v<P, S>;
@@ -35,12 +32,7 @@ COSTEP_TARGET void update_vector(const Update& update, const Span& span,
   P* param_at = static_cast<P*>(span.param) + at;
   const P* grad_at = static_cast<const P*>(span.grad) + at;
 
-  V grad = load_ahead<kOrder>(displace(grad_at, first_grad), count, ahead);
-  if (span.grad_copies.size() > 1) [[unlikely]] {
-    for (const std::ptrdiff_t copy : span.grad_copies.subspan(1)) {
-      grad = grad + load_ahead<kOrder>(displace(grad_at, copy), count, ahead);
-    }
-  }
+  const V grad = load_ahead<kOrder>(grad_at, count, ahead);
   V param = load_ahead<kOrder>(param_at, count, ahead);
   if constexpr (kMaster) {
     // A parameter that was assigned since the last step no longer rounds from
@@ -70,12 +62,7 @@ COSTEP_TARGET void update_vector(const Update& update, const Span& span,
   if constexpr (kMaster) {
     store(span.master + at, param, count);
   }
-  store<kOrder>(displace(param_at, first_param), param, count);
-  if (span.param_copies.size() > 1) [[unlikely]] {
-    for (const std::ptrdiff_t copy : span.param_copies.subspan(1)) {
-      store<kOrder>(displace(param_at, copy), param, count);
-    }
-  }
+  store<kOrder>(param_at, param, count);
 }
 
 /// Updates a span, and asks for the start of `next`, which may be null. The
@@ -85,8 +72,6 @@ COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
     Target /*target*/, const Update update, const Span span, const Span* next,
     const Compute<P> scale) {
   constexpr std::int64_t kLanes = VecFor<P>::kLanes;
-  const std::ptrdiff_t first_grad = span.grad_copies[0];
-  const std::ptrdiff_t first_param = span.param_copies[0];
   std::int64_t at = 0;
 
   // Without state there are two streams of memory, too few to fill its queues,
@@ -100,8 +85,8 @@ COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
           ((span.size / (kParts * kLanes) - 1) | 1) * kLanes;
       for (; at < length; at += kLanes) {
         for (std::int64_t part = 0; part < kParts; ++part) {
-          update_vector<P, S, kSlots>(update, span, first_grad, first_param,
-                                      scale, at + part * length, kLanes);
+          update_vector<P, S, kSlots>(update, span, scale, at + part * length,
+                                      kLanes);
         }
       }
       at = kParts * length;
@@ -126,11 +111,10 @@ COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
         }
       }
     }
-    update_vector<P, S, kSlots>(update, span, first_grad, first_param, scale,
-                                at, kLanes, ahead);
+    update_vector<P, S, kSlots>(update, span, scale, at, kLanes, ahead);
   }
   if (at < span.size) {
-    update_vector<P, S, kSlots>(update, span, first_grad, first_param, scale,
-                                at, (span.size - at) % kLanes);
+    update_vector<P, S, kSlots>(update, span, scale, at,
+                                (span.size - at) % kLanes);
   }
 }

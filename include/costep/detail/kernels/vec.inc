@@ -171,14 +171,3 @@ COSTEP_TARGET void store(S* to, const VecFor<S>& value, std::int64_t count) {
     std::memcpy(to, whole, count * sizeof(S));
   }
 }
-
-/// The sum of the copies at `from`, in their order.
-template <Lanes kOrder = Lanes::kInOrder, class S>
-COSTEP_TARGET VecFor<S> load_sum(const S* from, Copies copies,
-                                 std::int64_t count) {
-  VecFor<S> sum = load<kOrder>(displace(from, copies[0]), count);
-  for (std::size_t k = 1; k < copies.size(); ++k) {
-    sum = sum + load<kOrder>(displace(from, copies[k]), count);
-  }
-  return sum;
-}
