@@ -78,6 +78,17 @@ def test_the_variables_of_a_slurm_step():
     assert trained(output_of(ranks)) == everyone(2, "local")
 
 
+def test_white_space_around_a_setting_does_not_count():
+    job = {
+        "WORLD_SIZE": "2\r",
+        "MASTER_ADDR": " 127.0.0.1",
+        "MASTER_PORT": f"{free_port()} ",
+        "COSTEP_BACKEND": "gloo\n",
+    }
+    ranks = [(CPP, {**job, "RANK": rank}) for rank in ("+0", " 1")]
+    assert trained(output_of(ranks)) == everyone(2, "c10d")
+
+
 @pytest.mark.parametrize(
     ("variables", "message"),
     [

@@ -38,6 +38,21 @@ def test_each_init_method_starts_again_after_shutdown(method, tmp_path):
     assert results == [["worker1"] * 3, ["worker0"] * 3]
 
 
+def with_padded_settings(method, rank, size):
+    os.environ.update(RANK=f" {rank}", WORLD_SIZE=f"{size}\r")
+    options = rpc.RpcBackendOptions(init_method=method.format(**os.environ))
+    rpc.init_rpc(f"worker{rank}", rpc_backend_options=options)
+    name = neighbours_name(rank, size)
+    rpc.shutdown()
+    return name
+
+
+@pytest.mark.parametrize("method", ["env://", "tcp://127.0.0.1:{MASTER_PORT}"])
+def test_white_space_around_a_setting_does_not_count(method):
+    names = run_job(functools.partial(with_padded_settings, method), 2)
+    assert names == ["worker1", "worker0"]
+
+
 def start_twice(rank, size):
     """Rank 1 stays away until one of two threads of rank 0 is refused."""
     sign = Path(os.environ["FILE"])

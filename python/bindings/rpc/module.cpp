@@ -7,6 +7,7 @@
 #include "bindings/rpc/training.h"
 #include "bindings/rpc/values.h"
 #include "bindings/rpc/worker.h"
+#include "costep/base/environment.h"
 #include "costep/rpc/core/start.h"
 
 namespace costep::python {
@@ -95,6 +96,12 @@ void translate_remote_errors() {
 }
 
 void bind_start_up(py::module_& module) {
+  module.def("number_in", [](const char* variable) -> std::optional<int> {
+    if (!detail::is_set(variable)) {
+      return std::nullopt;
+    }
+    return detail::whole_number(variable, 0, std::numeric_limits<int>::max());
+  });
   py::class_<AgentOptions>(module, "AgentOptions", py::module_local())
       .def(py::init())
       .def_readwrite("num_worker_threads", &AgentOptions::num_worker_threads)

@@ -21,8 +21,7 @@ _ONE_A_PROCESS = (
 def _given(value: int | None, variable: str) -> int | None:
     if value is not None and value != -1:
         return value
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else None
+    return _rpc.number_in(variable)
 
 
 def _rendezvous(

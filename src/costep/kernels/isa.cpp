@@ -1,17 +1,14 @@
 #include "costep/detail/kernels/isa.h"
 
-#include <cstdlib>
 #include <string>
 
+#include "costep/base/environment.h"
 #include "costep/error.h"
 
 namespace costep::kernels {
 namespace {
 
-std::string_view requested_isa() {
-  const char* value = std::getenv("COSTEP_ISA");
-  return value != nullptr ? value : "";
-}
+std::string requested_isa() { return costep::detail::variable("COSTEP_ISA"); }
 
 }  // namespace
 
@@ -46,7 +43,7 @@ bool aten_requested() { return requested_isa() == "aten"; }
 
 Isa choose_isa() {
   const std::vector<Isa> isas = supported_isas();
-  const std::string_view request = requested_isa();
+  const std::string request = requested_isa();
   if (request.empty() || aten_requested()) {
     return isas.back();
   }

@@ -1,8 +1,8 @@
 // How ranks find each other, and which back end they then use.
 
-#include <cstdlib>
 #include <map>
 
+#include "costep/base/environment.h"
 #include "costep/comm/bootstrap/host.h"
 #include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/comm/group.h"
@@ -14,15 +14,6 @@
 namespace costep {
 namespace detail {
 namespace {
-
-/// The value of a variable, which must be one of two if it is set.
-bool is_set_to(const char* name, std::string_view on, std::string_view off) {
-  const char* value = std::getenv(name);
-  if (value != nullptr && *value != 0 && value != on && value != off) {
-    refuse(name, " must be '", on, "' or '", off, "', but is '", value, "'");
-  }
-  return value != nullptr && value == on;
-}
 
 /// Where the ranks run.
 struct Map {
@@ -72,11 +63,10 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
     return join_local(store, rank, map.hosts[0], map.processes,
                       options.chunk_bytes, deadline);
   }
-  const char* master = std::getenv("MASTER_ADDR");
+  const std::string master = variable("MASTER_ADDR");
   const std::string address =
-      map.one_machine
-          ? "127.0.0.1"
-          : address_towards(master != nullptr ? master : store.host());
+      map.one_machine ? "127.0.0.1"
+                      : address_towards(master.empty() ? store.host() : master);
   std::unique_ptr<Backend> backend;
   if (options.gloo_only || std::ssize(map.hosts) == size) {
     backend =
@@ -110,11 +100,10 @@ GroupOptions resolve(GroupOptions options) {
         "but got ",
         options.timeout.count(), " ms and ", options.chunk_bytes);
   }
-  options.gloo_only |= is_set_to("COSTEP_BACKEND", "gloo", "auto");
-  options.check_calls |= is_set_to("COSTEP_DEBUG", "1", "0");
-  if (const char* host = std::getenv("COSTEP_HOST");
-      host != nullptr && options.host.empty()) {
-    options.host = host;
+  options.gloo_only |= is_switched_on("COSTEP_BACKEND", "gloo", "auto");
+  options.check_calls |= is_switched_on("COSTEP_DEBUG");
+  if (options.host.empty()) {
+    options.host = variable("COSTEP_HOST");
   }
   return options;
 }

@@ -1,10 +1,9 @@
 #include "costep/comm/bootstrap/rendezvous.h"
 
 #include <array>
-#include <charconv>
 #include <climits>
-#include <cstdlib>
 
+#include "costep/base/environment.h"
 #include "costep/error.h"
 
 namespace costep::detail {
@@ -22,33 +21,15 @@ constexpr std::array<Launcher, 3> kLaunchers{
      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}};
 
-std::string text(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-int number(const char* name, int low, int high) {
-  const std::string value = text(name);
-  const char* last = value.data() + value.size();
-  int parsed = 0;
-  const auto [end, error] = std::from_chars(value.data(), last, parsed);
-  if (error != std::errc{} || end != last || parsed < low || parsed > high) {
-    refuse(name, " must be a whole number from ", low, " to ", high,
-           ", but is ", value.empty() ? "not set" : "'" + value + "'");
-  }
-  return parsed;
-}
-
 std::string master_address(int size) {
-  if (!text("MASTER_ADDR").empty()) {
-    return text("MASTER_ADDR");
+  if (is_set("MASTER_ADDR")) {
+    return variable("MASTER_ADDR");
   }
-  if (text("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(size)) {
+  if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(size)) {
     return "127.0.0.1";
   }
-  if (!text("SLURM_STEP_NODELIST").empty() &&
-      text("OMPI_COMM_WORLD_RANK").empty()) {
-    return first_host(text("SLURM_STEP_NODELIST"));
+  if (is_set("SLURM_STEP_NODELIST") && !is_set("OMPI_COMM_WORLD_RANK")) {
+    return first_host(variable("SLURM_STEP_NODELIST"));
   }
   refuse(
       "MASTER_ADDR is not set; set it on every rank to the host of rank 0 "
@@ -58,12 +39,13 @@ std::string master_address(int size) {
 /// MASTER_PORT, or one derived from the job's name so that jobs can share a
 /// host. It lies below the kernel's ephemeral ports.
 int master_port() {
-  if (!text("MASTER_PORT").empty()) {
-    return number("MASTER_PORT", 1, 65535);
+  if (is_set("MASTER_PORT")) {
+    return whole_number("MASTER_PORT", 1, 65535);
   }
-  const std::string job = text("OMPI_COMM_WORLD_RANK").empty()
-                              ? text("SLURM_JOB_ID") + text("SLURM_STEP_ID")
-                              : text("PMIX_NAMESPACE");
+  const std::string job =
+      !is_set("OMPI_COMM_WORLD_RANK")
+          ? variable("SLURM_JOB_ID") + variable("SLURM_STEP_ID")
+          : variable("PMIX_NAMESPACE");
   return job.empty()
              ? 29500
              : 15000 + static_cast<int>(std::hash<std::string>{}(job) % 14000);
@@ -73,27 +55,27 @@ int master_port() {
 
 Store store_from_env(int rank, int size, Deadline& deadline) {
   // torchrun may itself have been started by costep-run, and then prevails.
-  const bool elastic = !text("TORCHELASTIC_RESTART_COUNT").empty();
-  if (!elastic && !text("COSTEP_STORE").empty()) {
-    return Store::file(text("COSTEP_STORE"), deadline);
+  const bool elastic = is_set("TORCHELASTIC_RESTART_COUNT");
+  if (!elastic && is_set("COSTEP_STORE")) {
+    return Store::file(variable("COSTEP_STORE"), deadline);
   }
   if (size == 1) {
     return Store::in_memory();
   }
   const bool serve =
-      rank == 0 && text("TORCHELASTIC_USE_AGENT_STORE") != "True";
+      rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   // torchrun's own store keeps the keys of earlier attempts.
   return Store::tcp(master_address(size), master_port(), serve, deadline)
-      .under("attempt" + text("TORCHELASTIC_RESTART_COUNT"));
+      .under("attempt" + variable("TORCHELASTIC_RESTART_COUNT"));
 }
 
 Rendezvous rendezvous_from_env(Deadline& deadline) {
   for (const Launcher& launcher : kLaunchers) {
     // A batch script has SLURM_PROCID but is no step, so the size decides.
-    if (!text(launcher.size).empty() ||
-        (&launcher == kLaunchers.data() && !text(launcher.rank).empty())) {
-      const int size = number(launcher.size, 1, INT_MAX);
-      const int rank = number(launcher.rank, 0, size - 1);
+    if (is_set(launcher.size) ||
+        (&launcher == kLaunchers.data() && is_set(launcher.rank))) {
+      const int size = whole_number(launcher.size, 1, INT_MAX);
+      const int rank = whole_number(launcher.rank, 0, size - 1);
       return {store_from_env(rank, size, deadline), rank, size};
     }
   }

@@ -38,6 +38,7 @@ class Store {
 #define USE_C10D_GLOO
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "costep/base/environment.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
 #include "costep/comm/network/c10d_backend.h"
@@ -58,9 +59,8 @@ std::unique_ptr<Backend> connect_gloo(const Store& store, int rank, int size,
         c10d_timeout(timeout), std::chrono::seconds(30),
         std::chrono::minutes(5));
     const auto options = Gloo::Options::create(limit);
-    const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
     // One device, so that closing one context closes all connections.
-    const std::string names = interfaces != nullptr ? interfaces : "";
+    const std::string names = variable("GLOO_SOCKET_IFNAME");
     options->devices = {names.empty() ? Gloo::createDeviceForHostname(address)
                                       : Gloo::createDeviceForInterface(
                                             names.substr(0, names.find(',')))};

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 
+#include "costep/base/environment.h"
 #include "costep/error.h"
 #include "costep/kernels/gpu/grid.h"
 
@@ -44,15 +45,7 @@ std::int64_t count_sums(std::span<const Span> spans) {
   return count;
 }
 
-bool requested() {
-  const char* variable = std::getenv("COSTEP_GPU_KERNELS");
-  const std::string_view value = variable != nullptr ? variable : "";
-  if (!value.empty() && value != "0" && value != "1") {
-    detail::refuse("COSTEP_GPU_KERNELS must be '1' or '0', but is '", value,
-                   "'");
-  }
-  return value == "1";
-}
+bool requested() { return detail::is_switched_on("COSTEP_GPU_KERNELS"); }
 
 const Runtime& load_runtime(std::string_view device_type) {
   static std::mutex mutex;

@@ -2,25 +2,23 @@
 
 #include <sodium.h>
 
-#include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <vector>
 
+#include "costep/base/environment.h"
 #include "costep/detail/rpc/bytes.h"
 #include "costep/rpc/error.h"
 
 namespace costep::rpc::detail {
 namespace {
 
+using costep::detail::is_switched_on;
+using costep::detail::variable;
+
 constexpr size_t kShortestSecret = 16;
 constexpr const char* kHowToMakeOne =
     "`python3 -c 'import secrets; print(secrets.token_hex())'` makes one";
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 std::string read_secret(const std::string& path) {
   std::ifstream file(path);
@@ -44,7 +42,7 @@ std::optional<std::string> find_secret(const AgentOptions& options) {
   if (secret.empty()) {
     if (const auto path = variable("COSTEP_RPC_SECRET_FILE"); !path.empty()) {
       secret = read_secret(path);
-    } else if (options.insecure || variable("COSTEP_RPC_INSECURE") == "1") {
+    } else if (options.insecure || is_switched_on("COSTEP_RPC_INSECURE")) {
       return std::nullopt;
     } else {
       refuse(
