@@ -78,6 +78,15 @@ def test_the_variables_of_a_slurm_step():
     assert trained(output_of(ranks)) == everyone(2, "local")
 
 
+@pytest.mark.parametrize("on_this_host", ["MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"])
+def test_the_variables_of_a_pmi_launcher(on_this_host):
+    # Inside Slurm, the launcher's own helper is the one task of a step.
+    job = {"SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0}
+    job |= {"PMI_SIZE": 2, on_this_host: 2, "MASTER_PORT": free_port()}
+    ranks = [(CPP, {**job, "PMI_RANK": rank}) for rank in (1, 0)]
+    assert trained(output_of(ranks)) == everyone(2, "local")
+
+
 def test_white_space_around_a_setting_does_not_count():
     job = {
         "WORLD_SIZE": "2\r",
@@ -98,6 +107,7 @@ def test_white_space_around_a_setting_does_not_count():
             "RANK must be a whole number from 0 to 1",
         ),
         ({"RANK": 0, "WORLD_SIZE": 2}, "MASTER_ADDR is not set"),
+        ({"PMI_RANK": 1}, "PMI_RANK but not PMI_SIZE"),
         ({"COSTEP_BACKEND": "nccl"}, "COSTEP_BACKEND must be 'gloo' or 'auto'"),
     ],
 )

@@ -16,24 +16,29 @@ struct Launcher {
 };
 
 // Innermost first: torchrun and mpirun often run inside a Slurm step.
-constexpr std::array<Launcher, 3> kLaunchers{
+constexpr std::array<Launcher, 4> kLaunchers{
     {{"RANK", "WORLD_SIZE"},
      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+     {"PMI_RANK", "PMI_SIZE"},  // MPICH, Intel MPI and Cray
      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}};
 
 std::string master_address(int size) {
   if (is_set("MASTER_ADDR")) {
     return variable("MASTER_ADDR");
   }
-  if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(size)) {
-    return "127.0.0.1";
+  for (const char* on_this_host :
+       {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"}) {
+    if (variable(on_this_host) == std::to_string(size)) {
+      return "127.0.0.1";
+    }
   }
   if (is_set("SLURM_STEP_NODELIST") && !is_set("OMPI_COMM_WORLD_RANK")) {
     return first_host(variable("SLURM_STEP_NODELIST"));
   }
   refuse(
       "MASTER_ADDR is not set; set it on every rank to the host of rank 0 "
-      "(with Open MPI: mpirun -x MASTER_ADDR=HOST)");
+      "(Open MPI: mpirun -x MASTER_ADDR=HOST; MPICH: mpiexec -genv MASTER_ADDR "
+      "HOST)");
 }
 
 /// MASTER_PORT, or one derived from the job's name so that jobs can share a
@@ -78,6 +83,11 @@ Rendezvous rendezvous_from_env(Deadline& deadline) {
       const int rank = whole_number(launcher.rank, 0, size - 1);
       return {store_from_env(rank, size, deadline), rank, size};
     }
+  }
+  if (is_set("PMI_RANK")) {
+    refuse(
+        "the launcher has set PMI_RANK but not PMI_SIZE; set that to the "
+        "number of ranks");
   }
   return {Store::in_memory(), 0, 1};
 }

@@ -11,7 +11,7 @@ struct Rendezvous {
   int size;
 };
 
-/// Reads the environment of costep-run, torchrun, Slurm or Open MPI. Without a
+/// Reads the environment of costep-run, torchrun, Slurm or MPI. Without a
 /// launcher the process is a job of one rank. Every call gives the same keys,
 /// so take a `fresh` view of the store.
 Rendezvous rendezvous_from_env(Deadline& deadline);
