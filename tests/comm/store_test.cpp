@@ -1,12 +1,14 @@
-// Stores whose holder has frozen.
+// Stores whose holder has frozen, and stores that dead ranks have used.
 
 #include "costep/comm/bootstrap/store.h"
 
 #include <sys/file.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "costep/base/descriptor.h"
+#include "costep/comm/bootstrap/meeting.h"
 #include "tests/comm/fixture.h"
 
 namespace costep::testing {
@@ -30,6 +32,43 @@ TEST(Store, ALockedFileEndsTheWaitAtItsDeadline) {
   EXPECT_EQ(store->get("key", later), "value");
   store.reset();
   std::filesystem::remove(path);
+}
+
+/// Lets the `present` of three ranks meet, and returns what each then hears
+/// from all, or its error.
+std::vector<std::string> attempt(const detail::Store& store,
+                                 const std::vector<int>& present,
+                                 const std::string& word) {
+  std::vector<std::string> heard(3);
+  std::vector<std::jthread> ranks;
+  ranks.reserve(present.size());
+  for (const int rank : present) {
+    ranks.emplace_back([&, rank] {
+      const Interrupt none;
+      detail::Deadline deadline(present.size() == 3 ? 60s : 100ms, none);
+      try {
+        heard[rank] =
+            c10::Join("", detail::meet(store, rank, 3, deadline)
+                              .exchange("word", rank, 3, word, deadline));
+      } catch (const CommError& error) {
+        heard[rank] = error.what();
+      }
+    });
+  }
+  ranks.clear();
+  return heard;
+}
+
+TEST(Store, RanksMeetWhateverEarlierAttemptsHaveLeft) {
+  const auto store = detail::Store::in_memory();
+  std::string word = "a";
+  for (const std::vector<int>& present :
+       std::vector<std::vector<int>>{{1}, {0}, {0, 2}, {1, 2}}) {
+    EXPECT_THAT(attempt(store, present, "x")[present[0]], HasSubstr("to join"));
+    ++word[0];
+    EXPECT_THAT(attempt(store, {2, 1, 0}, word),
+                ::testing::Each(std::string(3, word[0])));
+  }
 }
 
 }  // namespace

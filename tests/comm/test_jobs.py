@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch.distributed as dist
 
 from tests.support import free_port, run
 
@@ -126,6 +127,27 @@ def test_two_hosts_train_under_torchrun(hosts, program):
         for node, host in enumerate(hosts)
     ]
     assert trained(output_of(agents)) == everyone(4, "tiered")
+
+
+def test_torchrun_restarts_a_job_whose_rank_died_before_it_joined():
+    torchrun = ["torchrun", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += [f"--master-port={free_port()}", "--no-python"]
+    output = output_of(
+        [([*torchrun, *python_job("train_after_a_restart")], {})]
+    )
+    assert trained(output) == everyone(2, "local")
+
+
+def test_the_restart_counts_of_two_agents_may_differ():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    job = {"WORLD_SIZE": 2, "TORCHELASTIC_USE_AGENT_STORE": True}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
+    for counts in ((0, 0), (1, 0)):
+        ranks = [
+            (CPP, {**job, "RANK": rank, "TORCHELASTIC_RESTART_COUNT": count})
+            for rank, count in enumerate(counts)
+        ]
+        assert trained(output_of(ranks)) == everyone(2, "local")
 
 
 def test_a_cut_link_ends_in_an_error_on_every_rank(hosts):

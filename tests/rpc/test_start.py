@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from costep import UsageError, rpc
+from costep import CommError, UsageError, rpc
 from tests.rpc.workers import eventually, init, run_job
 from tests.support import run
 
@@ -51,6 +51,21 @@ def with_padded_settings(method, rank, size):
 def test_white_space_around_a_setting_does_not_count(method):
     names = run_job(functools.partial(with_padded_settings, method), 2)
     assert names == ["worker1", "worker0"]
+
+
+def restarted_unevenly(rank, size):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+    if rank == 0:  # This attempt leaves its keys in the store.
+        with pytest.raises(CommError, match="for rank 1 to join"):
+            init(rank, size, init_timeout=0.2)
+        Path(os.environ["FILE"]).touch()
+    assert eventually(Path(os.environ["FILE"]).exists)
+    return restart("env://", rank, size)
+
+
+def test_workers_meet_whatever_their_earlier_attempts(tmp_path):
+    results = run_job(restarted_unevenly, 2, FILE=str(tmp_path / "sign"))
+    assert results == [["worker1"] * 3, ["worker0"] * 3]
 
 
 def start_twice(rank, size):

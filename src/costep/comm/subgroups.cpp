@@ -45,10 +45,6 @@ Group subgroup(GroupState& parent, int color, int key, std::uint64_t layout) {
   Group result;
   parent.in_turn([&] {
     const std::vector<int> members = members_of(parent, color, key, layout);
-    detail::Deadline deadline(parent.timeout, parent.options.interrupt);
-    const detail::Store store =
-        parent.store->fresh("split", parent.rank, deadline)
-            .under(std::to_string(color));
     if (color == Group::kNoColor) {
       return;
     }
@@ -58,9 +54,9 @@ Group subgroup(GroupState& parent, int color, int key, std::uint64_t layout) {
         parent.direct() != nullptr ? parent.direct()->for_subgroups : nullptr;
     const Interrupt watch = parent.watch(members);
     const auto rank = std::ranges::find(members, parent.rank) - members.begin();
-    result = Group(GroupState::connect(store, static_cast<int>(rank),
-                                       static_cast<int>(members.size()),
-                                       options, watch));
+    result = Group(GroupState::connect(
+        parent.store->under(c10::str("split/", color)), static_cast<int>(rank),
+        static_cast<int>(members.size()), options, watch));
   });
   return result;
 }

@@ -4,6 +4,7 @@
 
 #include "costep/base/environment.h"
 #include "costep/comm/bootstrap/host.h"
+#include "costep/comm/bootstrap/meeting.h"
 #include "costep/comm/bootstrap/rendezvous.h"
 #include "costep/comm/group.h"
 #include "costep/comm/group_state.h"
@@ -24,10 +25,10 @@ struct Map {
 
 Map survey(const Store& store, int rank, int size, const GroupOptions& options,
            Deadline& deadline) {
-  const std::string settings = c10::str(
-      "size ", size, ", gloo_only ", options.gloo_only, ", check_calls ",
-      options.check_calls, ", chunk_bytes ", options.chunk_bytes,
-      ", gpu_backend ", options.gpu_backend != nullptr);
+  const std::string settings =
+      c10::str("gloo_only ", options.gloo_only, ", check_calls ",
+               options.check_calls, ", chunk_bytes ", options.chunk_bytes,
+               ", gpu_backend ", options.gpu_backend != nullptr);
   const std::string machine = host_identity();
   const std::string card = c10::str(settings, "\n", process_identity(), "\n",
                                     machine, "\n", options.host);
@@ -116,7 +117,7 @@ std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
   }
   options = resolve(std::move(options));
   Deadline deadline(options.timeout, watch);
-  const Store own = store.fresh("costep", rank, deadline);
+  const Store own = meet(store.under("costep"), rank, size, deadline);
   auto backend = make_backend(own, rank, size, options, deadline);
   // Rank 0 may serve the store, and must not leave while others still read it.
   Call joining{

@@ -69,9 +69,7 @@ Store store_from_env(int rank, int size, Deadline& deadline) {
   }
   const bool serve =
       rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
-  // torchrun's own store keeps the keys of earlier attempts.
-  return Store::tcp(master_address(size), master_port(), serve, deadline)
-      .under("attempt" + variable("TORCHELASTIC_RESTART_COUNT"));
+  return Store::tcp(master_address(size), master_port(), serve, deadline);
 }
 
 Rendezvous rendezvous_from_env(Deadline& deadline) {

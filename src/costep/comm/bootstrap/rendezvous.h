@@ -13,7 +13,7 @@ struct Rendezvous {
 
 /// Reads the environment of costep-run, torchrun, Slurm or MPI. Without a
 /// launcher the process is a job of one rank. Every call gives the same keys,
-/// so take a `fresh` view of the store.
+/// so meet() there first.
 Rendezvous rendezvous_from_env(Deadline& deadline);
 
 /// The store of that environment, for a rank and size that the caller knows.

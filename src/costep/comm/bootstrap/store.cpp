@@ -56,9 +56,9 @@ c10::intrusive_ptr<c10d::Store> innermost(
   return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
 }
 
-/// Polls `ready`, since a wait inside c10d could not be interrupted.
-template <class Ready>
-bool poll(const Ready& ready, Deadline& deadline) {
+}  // namespace
+
+bool poll_until(c10::function_ref<bool()> ready, Deadline& deadline) {
   while (!ready()) {
     try {
       if (deadline.expired()) {
@@ -77,7 +77,12 @@ bool poll(const Ready& ready, Deadline& deadline) {
   return true;
 }
 
-}  // namespace
+CommError late_ranks(int rank, int size, std::span<const int> missing,
+                     const Deadline& deadline) {
+  return CommError(c10::str("rank ", rank, " of ", size, " waited ",
+                            deadline.seconds(), " s for ", name_ranks(missing),
+                            " to join"));
+}
 
 std::string name_ranks(std::span<const int> ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
@@ -123,7 +128,7 @@ Store Store::file(const std::string& path, Deadline& deadline) {
 Store Store::tcp(const std::string& host, int port, bool serve,
                  Deadline& deadline) {
   if (!serve &&
-      !poll([&] { return accepts_connections(host, port); }, deadline)) {
+      !poll_until([&] { return accepts_connections(host, port); }, deadline)) {
     throw CommError(c10::str(
         "nothing answered at ", host, ":", port, " within ", deadline.seconds(),
         " s; check MASTER_ADDR and MASTER_PORT, and that rank 0 has started"));
@@ -151,29 +156,27 @@ Store Store::under(const std::string& prefix) const {
   return Store(c10::make_intrusive<c10d::PrefixStore>(prefix, unwrap()));
 }
 
-Store Store::fresh(const std::string& name, int rank,
-                   Deadline& deadline) const {
-  const std::string key = c10::str(name, "/uses/", rank);
-  const auto count =
-      call([key](auto& store) { return store.add(key, 1); }, deadline);
-  return under(c10::str(name, "/", count));
-}
-
 void Store::set(const std::string& key, const std::string& value,
                 Deadline& deadline) const {
   call([key, value](auto& store) { store.set(key, value); }, deadline);
 }
 
-std::optional<std::string> Store::get(const std::string& key,
-                                      Deadline& deadline) const {
+std::optional<std::string> Store::peek(const std::string& key,
+                                       Deadline& deadline) const {
   const auto look = [key](auto& store) -> std::optional<std::string> {
     if (!store.check({key})) {
       return std::nullopt;
     }
     return store.get_to_str(key);
   };
+  return call(look, deadline);
+}
+
+std::optional<std::string> Store::get(const std::string& key,
+                                      Deadline& deadline) const {
   std::optional<std::string> value;
-  poll([&] { return (value = call(look, deadline)).has_value(); }, deadline);
+  poll_until([&] { return (value = peek(key, deadline)).has_value(); },
+             deadline);
   return value;
 }
 
@@ -191,9 +194,7 @@ std::vector<std::string> Store::exchange(const std::string& topic, int rank,
     }
   }
   if (!missing.empty()) {
-    throw CommError(c10::str("rank ", rank, " of ", size, " waited ",
-                             deadline.seconds(), " s for ", name_ranks(missing),
-                             " to join"));
+    throw late_ranks(rank, size, missing, deadline);
   }
   return values;
 }

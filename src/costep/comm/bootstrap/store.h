@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <c10/util/intrusive_ptr.h>
 
 #include <memory>
@@ -18,6 +19,14 @@ namespace costep::detail {
 
 /// "rank 2" or "ranks 1, 2 and 5".
 std::string name_ranks(std::span<const int> ranks);
+
+/// The error of `rank`, which has waited in vain for the `missing` to join.
+CommError late_ranks(int rank, int size, std::span<const int> missing,
+                     const Deadline& deadline);
+
+/// Polls `ready`, since a wait inside c10d could not be interrupted. Returns
+/// false if the deadline passes first.
+bool poll_until(c10::function_ref<bool()> ready, Deadline& deadline);
 
 /// A handle to a c10d store whose calls have a deadline and can be interrupted,
 /// and whose failures are CommErrors. It keeps c10d's heavy headers out of its
@@ -39,12 +48,12 @@ class Store {
   /// A view in which every key starts with `prefix`.
   Store under(const std::string& prefix) const;
 
-  /// A view under `name` that is new at each call. Ranks that call this equally
-  /// often get the same view.
-  Store fresh(const std::string& name, int rank, Deadline& deadline) const;
-
   void set(const std::string& key, const std::string& value,
            Deadline& deadline) const;
+
+  /// The value of a key, if it has one now.
+  std::optional<std::string> peek(const std::string& key,
+                                  Deadline& deadline) const;
 
   /// Waits for a key. Returns nothing if the deadline passes first.
   std::optional<std::string> get(const std::string& key,

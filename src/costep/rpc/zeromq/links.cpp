@@ -7,6 +7,7 @@
 #include <map>
 
 #include "costep/comm/bootstrap/host.h"
+#include "costep/comm/bootstrap/meeting.h"
 #include "costep/rpc/error.h"
 #include "costep/rpc/transport/transport.h"
 #include "costep/rpc/wire/format.h"
@@ -101,7 +102,8 @@ Links::Links(const std::string& name,
       outbound(hub, ZMQ_ROUTER),
       fast_path(rank, rendezvous.size) {
   const int size = rendezvous.size;
-  const auto store = rendezvous.store.fresh("rpc", rank, deadline);
+  const auto store =
+      costep::detail::meet(rendezvous.store.under("rpc"), rank, size, deadline);
 
   inbound.set(ZMQ_MAXMSGSIZE, static_cast<int64_t>(wire::kMaxFrameBytes));
   inbound.set(ZMQ_BACKLOG, SOMAXCONN);
