@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from costep import CommError, UsageError, rpc
 from tests.rpc.workers import eventually, init, run_job
@@ -103,14 +104,42 @@ def test_a_secret_encrypts_the_link(hosts, secret, tmp_path):
     assert heard == (not secret)
 
 
+def listeners():
+    """The IPv4 addresses and ports that are open in this namespace."""
+    table = Path("/proc/thread-self/net/tcp").read_text()
+    rows = [row.split() for row in table.splitlines()]
+    pairs = [row[1].split(":") for row in rows if row[3] == "0A"]
+    return [
+        (socket.inet_ntoa(struct.pack("<I", int(address, 16))), int(port, 16))
+        for address, port in pairs
+    ]
+
+
 def own_rpc_address():
     """With a file store, the only port in this namespace is the worker's."""
-    rows = [
-        row.split() for row in Path("/proc/net/tcp").read_text().splitlines()
-    ]
-    (listening,) = (row[1] for row in rows if row[3] == "0A")
-    address, port = (int(part, 16) for part in listening.split(":"))
-    return socket.inet_ntoa(struct.pack("<I", address)), port
+    (listening,) = listeners()
+    return listening
+
+
+def apart_on_one_machine(rank, size):
+    """The addresses on which a group and RPC listen."""
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    os.seteuid(rank * 65534)
+    dist.init_process_group("costep", rank=rank, world_size=size)
+    init(rank, size, secret=SECRET)
+    assert rpc.rpc_sync(1 - rank, abs, (-rank,)) == rank
+    store = int(os.environ["MASTER_PORT"])
+    addresses = [address for address, port in listeners() if port != store]
+    dist.barrier()
+    rpc.shutdown()
+    return addresses
+
+
+def test_hosts_on_one_machine_stay_on_loopback(hosts):
+    # Gloo and RPC each listen once in each process.
+    assert (
+        run_job(apart_on_one_machine, 2, hosts[:1]) == [["127.0.0.1"] * 4] * 2
+    )
 
 
 def send_without_a_key(address, frames):

@@ -20,7 +20,7 @@ namespace {
 struct Map {
   Hosts hosts;                         // ordered by their first rank
   std::vector<std::string> processes;  // of each rank
-  bool one_machine = true;             // whatever the labels say
+  bool one_machine = true;             // whatever the users and labels
 };
 
 Map survey(const Store& store, int rank, int size, const GroupOptions& options,
@@ -29,9 +29,8 @@ Map survey(const Store& store, int rank, int size, const GroupOptions& options,
       c10::str("gloo_only ", options.gloo_only, ", check_calls ",
                options.check_calls, ", chunk_bytes ", options.chunk_bytes,
                ", gpu_backend ", options.gpu_backend != nullptr);
-  const std::string machine = host_identity();
   const std::string card = c10::str(settings, "\n", process_identity(), "\n",
-                                    machine, "\n", options.host);
+                                    host_identity(), "\n", options.host);
   const std::vector<std::string> cards =
       store.exchange("card", rank, size, card, deadline);
   Map map;
@@ -47,7 +46,7 @@ Map survey(const Store& store, int rank, int size, const GroupOptions& options,
     }
     map.processes.push_back(text.substr(first + 1, second - first - 1));
     const std::string host = text.substr(second + 1);
-    map.one_machine = map.one_machine && host.starts_with(machine + "\n");
+    map.one_machine = map.one_machine && shares_loopback(host);
     const std::size_t number =
         numbers.try_emplace(host, numbers.size()).first->second;
     map.hosts.resize(numbers.size());
@@ -66,7 +65,7 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
   }
   const std::string master = variable("MASTER_ADDR");
   const std::string address =
-      map.one_machine ? "127.0.0.1"
+      map.one_machine ? kLoopback
                       : address_towards(master.empty() ? store.host() : master);
   std::unique_ptr<Backend> backend;
   if (options.gloo_only || std::ssize(map.hosts) == size) {

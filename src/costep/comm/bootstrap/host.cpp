@@ -18,8 +18,6 @@
 namespace costep::detail {
 namespace {
 
-constexpr const char* kLoopback = "127.0.0.1";
-
 std::string kernel_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -32,6 +30,11 @@ ino_t namespace_of(const char* path) {
   struct stat status{};
   stat(path, &status);
   return status.st_ino;
+}
+
+std::string network_identity() {
+  return c10::str(kernel_identity(), ":",
+                  namespace_of("/proc/thread-self/ns/net"), ":");
 }
 
 auto resolve(const std::string& host, int port, int type) {
@@ -73,9 +76,10 @@ std::string routed_address(const std::string& master) {
 
 }  // namespace
 
-std::string host_identity() {
-  return c10::str(kernel_identity(), ":",
-                  namespace_of("/proc/thread-self/ns/net"), ":", geteuid());
+std::string host_identity() { return c10::str(network_identity(), geteuid()); }
+
+bool shares_loopback(std::string_view text) {
+  return text.starts_with(network_identity());
 }
 
 std::string process_identity() {

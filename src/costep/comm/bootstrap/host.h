@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace costep::detail {
 
@@ -8,8 +9,14 @@ namespace costep::detail {
 /// namespace of one running kernel.
 std::string host_identity();
 
+/// Whether loopback leads to the processes whose host_identity() starts `text`,
+/// whoever their user is.
+bool shares_loopback(std::string_view text);
+
 /// Equal for the threads of one process, and for no others.
 std::string process_identity();
+
+inline constexpr const char* kLoopback = "127.0.0.1";
 
 /// This host's address as other hosts reach it: that of the route to `master`,
 /// or else of the first interface that is up and is not loopback.

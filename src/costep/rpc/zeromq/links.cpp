@@ -160,15 +160,18 @@ Links::Links(const std::string& name,
     security->protect_server(inbound);
     security->protect_client(outbound);
   }
-  const auto endpoints = store.exchange(
-      "tcp", rank, size,
-      bind_tcp(inbound, costep::detail::address_towards(store.host())),
-      deadline);
+  const bool one_machine =
+      std::ranges::all_of(cards, costep::detail::shares_loopback, &Card::host);
+  const std::string address =
+      one_machine ? costep::detail::kLoopback
+                  : costep::detail::address_towards(store.host());
+  const auto endpoints =
+      store.exchange("tcp", rank, size, bind_tcp(inbound, address), deadline);
   for (const int peer : distant) {
-    if (endpoints[peer].starts_with("tcp://127.")) {
+    if (!one_machine && endpoints[peer].starts_with("tcp://127.")) {
       throw CommError(c10::str(
-          "worker '", cards[peer].name, "' is on another host, or is another ",
-          "user's, and has no network interface but loopback"));
+          "worker '", cards[peer].name,
+          "' is on another host, and has no network interface but loopback"));
     }
     outbound.set(ZMQ_IPV6, endpoints[peer].starts_with("tcp://[") ? 1 : 0);
     connect_to(peer, endpoints[peer]);
