@@ -121,10 +121,13 @@ def own_rpc_address():
     return listening
 
 
-def apart_on_one_machine(rank, size):
+def apart_on_one_machine(by, rank, size):
     """The addresses on which a group and RPC listen."""
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    os.seteuid(rank * 65534)
+    if by == "user":
+        os.seteuid(rank * 65534)
+    else:
+        os.environ["COSTEP_HOST"] = f"host{rank}"
     dist.init_process_group("costep", rank=rank, world_size=size)
     init(rank, size, secret=SECRET)
     assert rpc.rpc_sync(1 - rank, abs, (-rank,)) == rank
@@ -135,10 +138,12 @@ def apart_on_one_machine(rank, size):
     return addresses
 
 
-def test_hosts_on_one_machine_stay_on_loopback(hosts):
+@pytest.mark.parametrize("by", ["user", "label"])
+def test_hosts_on_one_machine_stay_on_loopback(hosts, by):
     # Gloo and RPC each listen once in each process.
     assert (
-        run_job(apart_on_one_machine, 2, hosts[:1]) == [["127.0.0.1"] * 4] * 2
+        run_job(functools.partial(apart_on_one_machine, by), 2, hosts[:1])
+        == [["127.0.0.1"] * 4] * 2
     )
 
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 
+#include "costep/base/environment.h"
 #include "costep/comm/bootstrap/host.h"
 #include "costep/comm/bootstrap/meeting.h"
 #include "costep/rpc/error.h"
@@ -110,7 +111,9 @@ Links::Links(const std::string& name,
   // An abstract socket has no permissions, so its credentials are checked.
   inbound.set(ZMQ_IPC_FILTER_UID, geteuid());
   const std::string inproc = inbound.bind(random_endpoint("inproc://"));
-  const Card own{name, costep::detail::host_identity(),
+  const Card own{name,
+                 costep::detail::host_identity() + "\n" +
+                     costep::detail::variable("COSTEP_HOST"),
                  shared_hub ? inproc : inbound.bind(random_endpoint("ipc://@")),
                  block_listener.name()};
   std::vector<Card> cards;
