@@ -241,12 +241,15 @@ def test_a_mismatch_raises_on_every_rank():
 @pytest.mark.skipif(
     torch.__version__ < "2.14", reason="PyTorch 2.11 allows it only on Gloo"
 )
-def test_a_monitored_barrier_names_who_is_missing():
+@pytest.mark.parametrize(
+    ("seconds", "words"), [(0.1, "for rank 1"), (0, "timeout of 0 ms")]
+)
+def test_a_monitored_barrier_raises_at_its_timeout(seconds, words):
     def late(rank):
         spare = dist.new_group()
         if rank == 0:
-            with pytest.raises(dist.DistBackendError, match="for rank 1"):
-                dist.monitored_barrier(timeout=timedelta(seconds=0.1))
+            with pytest.raises(dist.DistBackendError, match=words):
+                dist.monitored_barrier(timeout=timedelta(seconds=seconds))
         dist.barrier(spare)
 
     costep.spawn(late, 2, threads=True)

@@ -263,6 +263,14 @@ class TorchBackend final : public c10d::Backend {
   /// Every barrier here names the ranks that are missing.
   void monitoredBarrier(const c10d::BarrierOptions& options,
                         bool /*wait_all_ranks*/) override {
+    // Elsewhere zero means no limit. Here, as on Gloo, the time is up at once.
+    if (options.timeout.count() == 0 && getSize() > 1) {
+      const CommError late(
+          "its timeout of 0 ms leaves the other ranks no time to answer; pass "
+          "a longer one");
+      std::rethrow_exception(detail::state_of(group()).fail(
+          "monitored_barrier", std::make_exception_ptr(late)));
+    }
     if (const Handle work = barrier(options)) {
       work->wait();
     }
