@@ -143,6 +143,16 @@ def test_bad_arguments_are_named():
     assert costep.spawn(misuse, 2, threads=True) == [[2, 2, 2]] * 2
 
 
+def test_an_error_in_backward_keeps_its_type():
+    def mismatched(rank):
+        x = torch.ones(3, requires_grad=True)
+        results = F.all_reduce(x), F.all_gather_single(x)
+        with pytest.raises(costep.CommError, match="the ranks disagree"):
+            results[rank].sum().backward()
+
+    costep.spawn(mismatched, 2, threads=True)
+
+
 def test_the_experts_example_trains():
     result = run("python", "examples/experts.py")
     assert result.returncode == 0, result.stderr

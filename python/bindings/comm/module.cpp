@@ -5,10 +5,12 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings/backward_errors.h"
 #include "bindings/common.h"
 #include "costep/comm/c10d/handoff_lock.h"
 #include "costep/comm/c10d/torch_backend.h"
 #include "costep/comm/functional.h"
+#include "costep/comm/functional/linear_map.h"
 #include "costep/comm/spawn.h"
 #include "costep/comm/threads/alarm.h"
 #include "costep/comm/threads/thread_rank.h"
@@ -146,6 +148,7 @@ void bind_threads(py::module_& module) {
 
 PYBIND11_MODULE(_comm, module) {
   translate_errors();
+  detail::translate_adjoint_errors(raise_in_python);
   bind_group(module);
   bind_functional(module);
   bind_threads(module);

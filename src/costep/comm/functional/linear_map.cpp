@@ -2,7 +2,14 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <atomic>
+
 namespace costep::detail {
+namespace {
+
+std::atomic<void (*)()> translate_error = +[] {};
+
+}  // namespace
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
@@ -24,9 +31,18 @@ struct Collective : torch::autograd::Function<Collective> {
   static variable_list backward(AutogradContext* context, variable_list grads) {
     const auto adjoint = c10::static_intrusive_pointer_cast<Adjoint>(
         context->saved_data["adjoint"].toCapsule());
-    return {adjoint->map(grads[0]), {}, {}};
+    try {
+      return {adjoint->map(grads[0]), {}, {}};
+    } catch (...) {
+      translate_error.load()();
+      throw;
+    }
   }
 };
+
+void translate_adjoint_errors(void (*translate)()) {
+  translate_error = translate;
+}
 
 bool is_tracked(const at::Tensor& x) {
   return at::GradMode::is_enabled() && x.requires_grad();

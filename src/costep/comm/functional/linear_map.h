@@ -19,4 +19,9 @@ bool is_tracked(const at::Tensor& x);
 at::Tensor apply_linear(const at::Tensor& x, bool forced, const TensorMap& map,
                         TensorMap adjoint);
 
+/// Has `translate` called while an exception from an adjoint is being handled.
+/// It may throw another in its place, as a language binding must for the type
+/// to survive the autograd engine.
+void translate_adjoint_errors(void (*translate)());
+
 }  // namespace costep::detail
