@@ -31,7 +31,7 @@ class Faults : public EveryWorld {
                 EXPECT_THAT([&] { group.barrier(); },
                             throws<CommError>("failed earlier", one));
               },
-              {.timeout = 1min, .check_calls = true});
+              {.timeout = 1min});
   }
 };
 
@@ -53,6 +53,38 @@ TEST_P(Faults, DifferentReductions) {
       [](const Group& g) { g.all_reduce(at::ones({5})); },
       [](const Group& g) { g.all_reduce(at::ones({5}), ReduceOp::kMax); },
       "sum", "max");
+}
+
+TEST_P(Faults, AnAverageAndASum) {
+  expect_disagreement(
+      [](const Group& g) { g.all_reduce(at::ones({5000})); },
+      [](const Group& g) { g.all_reduce(at::ones({5000}), ReduceOp::kAvg); },
+      "sum", "avg");
+}
+
+// Both calls are well known, and the data of the usual one has already started.
+TEST_P(Faults, OneRankLeavesARepeatedSequence) {
+  const std::function<void(const Group&)> reduce = [](const Group& g) {
+    g.all_reduce(at::ones({5000}));
+  };
+  const std::function<void(const Group&)> trade = [](const Group& g) {
+    g.all_to_all_single(at::empty({g.size(), 700}), at::ones({g.size(), 700}));
+  };
+  for (const auto& calls :
+       {std::pair(reduce, trade), std::pair(trade, reduce)}) {
+    const auto after_three_steps = [&](const auto& last) {
+      return [&](const Group& g) {
+        for (int step = 0; step < 3; ++step) {
+          calls.first(g);
+          calls.second(g);
+        }
+        last(g);
+      };
+    };
+    expect_disagreement(after_three_steps(calls.first),
+                        after_three_steps(calls.second), "all_reduce",
+                        "all_to_all");
+  }
 }
 
 TEST_P(Faults, DifferentCalls) {

@@ -143,10 +143,12 @@ def test_bad_arguments_are_named():
     assert costep.spawn(misuse, 2, threads=True) == [[2, 2, 2]] * 2
 
 
-def test_an_error_in_backward_keeps_its_type():
+@pytest.mark.parametrize("backend", ["costep", "gloo"])
+def test_an_error_in_backward_keeps_its_type(backend):
     def mismatched(rank):
         x = torch.ones(3, requires_grad=True)
-        results = F.all_reduce(x), F.all_gather_single(x)
+        group = dist.new_group(backend=backend)
+        results = F.all_reduce(x, group=group), F.all_gather_single(x, 0, group)
         with pytest.raises(costep.CommError, match="the ranks disagree"):
             results[rank].sum().backward()
 

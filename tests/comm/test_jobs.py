@@ -56,7 +56,7 @@ def output_of(commands):
 
 @pytest.mark.parametrize(
     ("variables", "backend"),
-    [({}, "local"), ({"COSTEP_BACKEND": "gloo", "COSTEP_DEBUG": 1}, "c10d")],
+    [({}, "local"), ({"COSTEP_BACKEND": "gloo"}, "c10d")],
 )
 def test_costep_run(variables, backend):
     output = output_of([(["costep-run", "-n", "3", *CPP], variables)])

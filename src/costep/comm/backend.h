@@ -9,8 +9,8 @@
 
 namespace costep::detail {
 
-/// The highest tag of a user's message. Back ends use the two above it.
-inline constexpr int kMaxTag = std::numeric_limits<int>::max() - 2;
+/// The highest tag of a user's message. The network takes those above it.
+inline constexpr int kMaxTag = std::numeric_limits<int>::max() - (1 << 16);
 
 /// One send or receive.
 struct Transfer {

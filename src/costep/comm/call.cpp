@@ -157,7 +157,9 @@ kernels::Reduction Call::reduction() const {
 }
 
 std::string Call::describe() const {
-  return c10::str(name_of(signature.op), " (call ", number, ")");
+  return part_of != nullptr
+             ? part_of->describe()
+             : c10::str(name_of(signature.op), " (call ", number, ")");
 }
 
 Sizes sizes_of(Pieces first, Pieces second) {

@@ -105,6 +105,13 @@ struct Call {
   Clock::duration waited{};
   c10::Device device = c10::kCPU;  ///< of the pieces
 
+  /// The call that this one only helps with, and that messages name.
+  const Call* part_of = nullptr;
+
+  /// The ranks have compared this call, and its further sizes follow from what
+  /// they have exchanged.
+  bool agreed = false;
+
   Deadline deadline() const { return {timeout, *interrupt}; }
   std::int64_t item_bytes() const {
     return static_cast<std::int64_t>(c10::elementSize(signature.dtype));

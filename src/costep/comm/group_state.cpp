@@ -77,7 +77,8 @@ void GroupState::run(const Signature& signature, std::int64_t call_bytes,
 void GroupState::attach(std::unique_ptr<Backend> gpu_backend,
                         GpuBackend for_subgroups) {
   if (options.check_calls) {
-    gpu_backend = make_checked(std::move(gpu_backend), rank, size, &*backend);
+    gpu_backend = make_checked(std::move(gpu_backend),
+                               Routes::through(*backend, rank, size));
   }
   const std::lock_guard lock(mutex_);
   if (!own_direct_) {

@@ -62,6 +62,7 @@ void reduce_entries(GroupState& group, const at::Tensor& tensor, ReduceOp op) {
                   backend, call, own_indices.new_full({1}, own._nnz()), ones);
               const std::span counts(counted.const_data_ptr<std::int64_t>(),
                                      group.size);
+              call.agreed = true;
               indices = gather_rows(backend, call, own_indices, counts);
               values = gather_rows(backend, call, own_values, counts);
             });

@@ -67,27 +67,30 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
   const std::string address =
       map.one_machine ? kLoopback
                       : address_towards(master.empty() ? store.host() : master);
-  std::unique_ptr<Backend> backend;
   if (options.gloo_only || std::ssize(map.hosts) == size) {
-    backend =
+    auto all =
         connect_gloo(store.under("all"), rank, size, address, options.timeout);
-  } else {
-    const auto own = std::ranges::find_if(map.hosts, [&](const auto& ranks) {
-      return std::ranges::count(ranks, rank) > 0;
-    });
-    TieredParts parts{.local = join_local(store, rank, *own, map.processes,
-                                          options.chunk_bytes, deadline)};
-    parts.all =
-        connect_gloo(store.under("all"), rank, size, address, options.timeout);
-    if (own->front() == rank) {
-      parts.leaders = connect_gloo(
-          store.under("leaders"), static_cast<int>(own - map.hosts.begin()),
-          static_cast<int>(map.hosts.size()), address, options.timeout);
+    Routes routes{.rank = rank, .far = all.get()};
+    for (int peer = 0; peer < size; ++peer) {
+      routes.hosts.push_back({peer});
     }
-    backend = make_tiered(std::move(parts), map.hosts, rank);
+    return make_checked(std::move(all), std::move(routes));
   }
-  return options.check_calls ? make_checked(std::move(backend), rank, size)
-                             : std::move(backend);
+  const auto own = std::ranges::find_if(map.hosts, [&](const auto& ranks) {
+    return std::ranges::count(ranks, rank) > 0;
+  });
+  TieredParts parts{.local = join_local(store, rank, *own, map.processes,
+                                        options.chunk_bytes, deadline)};
+  parts.all =
+      connect_gloo(store.under("all"), rank, size, address, options.timeout);
+  if (own->front() == rank) {
+    parts.leaders = connect_gloo(
+        store.under("leaders"), static_cast<int>(own - map.hosts.begin()),
+        static_cast<int>(map.hosts.size()), address, options.timeout);
+  }
+  Routes routes{rank, map.hosts, parts.local.get(), parts.leaders.get()};
+  return make_checked(make_tiered(std::move(parts), map.hosts, rank),
+                      std::move(routes));
 }
 
 }  // namespace

@@ -44,9 +44,8 @@ Group over_host_backend(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
   const int size = group->getSize();
   std::unique_ptr<detail::Backend> backend =
       std::make_unique<detail::C10dBackend>(group, /*own_gloo=*/false, via);
-  if (options.check_calls) {
-    backend = detail::make_checked(std::move(backend), rank, size);
-  }
+  auto routes = detail::Routes::through(*backend, rank, size);
+  backend = detail::make_checked(std::move(backend), std::move(routes));
   std::optional<detail::Store> store;
   if (group->getStore()) {
     store = detail::Store(group->getStore()).under("costep");

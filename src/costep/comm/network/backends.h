@@ -11,25 +11,57 @@ class GroupState;
 /// The ranks on each host, in ascending order.
 using Hosts = std::vector<std::vector<int>>;
 
+/// The tags above kMaxTag. All from kFirstBodyTag on serve long messages.
+inline constexpr int kDataTag = kMaxTag + 1;
+inline constexpr int kNoticeTag = kMaxTag + 2;
+inline constexpr int kSilentTag = kMaxTag + 3;
+inline constexpr int kFirstBodyTag = kMaxTag + 4;
+
+/// A back end that can exchange notices while one of its collectives runs.
+class NetworkBackend : public Backend {
+ public:
+  /// Starts to send `input` to every other rank, and to receive outputs[r] from
+  /// rank r. An output may be longer than what arrives.
+  virtual std::shared_ptr<Completion> start_notices(const Call& call,
+                                                    Pieces outputs,
+                                                    const Piece& input) = 0;
+
+  /// Waits for such an exchange, within the limits of `call`.
+  virtual void await(Call& call, Completion& exchange) = 0;
+};
+
 /// A back end over a new Gloo group that listens on `address`, unless
 /// GLOO_SOCKET_IFNAME names an interface.
-std::unique_ptr<Backend> connect_gloo(const Store& store, int rank, int size,
-                                      const std::string& address,
-                                      std::chrono::milliseconds timeout);
+std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
+                                             int size,
+                                             const std::string& address,
+                                             std::chrono::milliseconds timeout);
 
 struct TieredParts {
-  std::unique_ptr<Backend> local;    ///< this host's ranks
-  std::unique_ptr<Backend> all;      ///< every rank, over the network
-  std::unique_ptr<Backend> leaders;  ///< each host's first rank; else null
+  std::unique_ptr<Backend> local;  ///< this host's ranks
+  std::unique_ptr<Backend> all;    ///< every rank, over the network
+  std::unique_ptr<NetworkBackend>
+      leaders;  ///< each host's first rank; else null
 };
 
 /// Shared memory within hosts, and the network between them.
 std::unique_ptr<Backend> make_tiered(TieredParts parts, Hosts hosts, int rank);
 
-/// `inner`, with the ranks' statements compared before each collective: through
-/// `host` if that is given, and otherwise through `inner` itself.
-std::unique_ptr<Backend> make_checked(std::unique_ptr<Backend> inner, int rank,
-                                      int size, Backend* host = nullptr);
+/// The ways by which a rank hears of the others' calls.
+struct Routes {
+  int rank;
+  Hosts hosts;
+  Backend* near =
+      nullptr;  ///< the ranks of this host, if there is such a back end
+  NetworkBackend* far = nullptr;  ///< each host's first rank, if this is one
+
+  /// For ranks that only the collectives of `backend` reach: as on one host.
+  static Routes through(Backend& backend, int rank, int size);
+};
+
+/// `inner`, with the ranks' statements compared in each collective.
+std::unique_ptr<Backend> make_checked(std::unique_ptr<Backend> inner,
+                                      Routes routes);
 
 /// A back end for pieces in GPU memory. `owned` lets its abort() end `backend`.
 std::unique_ptr<Backend> make_gpu_backend(

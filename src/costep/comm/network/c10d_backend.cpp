@@ -27,6 +27,20 @@ c10::intrusive_ptr<c10::ivalue::Future> future_of(c10d::Work& work) {
   }
 }
 
+template <class Action>
+auto as_comm_error(const Action& action) {
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    throw failure_of(error);
+  }
+}
+
+/// The limit that c10d gets: later than ours, whose message is the clearer.
+std::chrono::milliseconds limit_of(const Call& call) {
+  return c10d_timeout(call.timeout) + std::chrono::seconds(1);
+}
+
 bool is_plain_sum(const Call& call) {
   const at::ScalarType dtype = call.signature.dtype;
   return call.reduction().combine == kernels::Combine::kSum &&
@@ -56,35 +70,55 @@ C10dBackend::C10dBackend(c10::intrusive_ptr<c10d::ProcessGroup> group,
       own_gloo_(own_gloo),
       via_(via) {}
 
+void C10dBackend::check_time(const Call& call, Deadline& deadline) const {
+  if (deadline.expired() || aborted_) {
+    throw CommError(c10::str("waited ", deadline.seconds(), " s in ",
+                             call.describe(),
+                             " for the ranks across the network"));
+  }
+}
+
+void C10dBackend::await(Call& call, Completion& exchange) {
+  Deadline deadline = call.deadline();
+  while (!exchange.wait(Deadline::kSlice)) {
+    check_time(call, deadline);
+  }
+  call.waited += deadline.elapsed();
+}
+
+std::shared_ptr<Completion> C10dBackend::start_swap(const Call& call,
+                                                    Pieces outputs,
+                                                    Pieces inputs, int tag) {
+  std::vector<at::Tensor> to;
+  std::vector<at::Tensor> from;
+  for (int peer = 0; peer < size_; ++peer) {
+    to.push_back(tensor_of(outputs[peer]));
+    from.push_back(tensor_of(inputs[peer]));
+  }
+  return as_comm_error(
+      [&] { return swap_with_all(*group_, to, from, tag, limit_of(call)); });
+}
+
+std::shared_ptr<Completion> C10dBackend::start_notices(const Call& call,
+                                                       Pieces outputs,
+                                                       const Piece& input) {
+  return start_swap(call, outputs, std::vector(size_, input), kNoticeTag);
+}
+
 template <class Options, class Launch>
 void C10dBackend::run(Call& call, Options options, const Launch& launch) {
-  // Later than ours, whose message is the clearer.
-  options.timeout = c10d_timeout(call.timeout) + std::chrono::seconds(1);
-  const auto guarded = [](const auto& action) {
-    try {
-      return action();
-    } catch (const std::exception& error) {
-      throw failure_of(error);
-    }
-  };
+  options.timeout = limit_of(call);
   Deadline deadline = call.deadline();
   const c10::intrusive_ptr<c10d::Work> work =
-      guarded([&] { return launch(options); });
+      as_comm_error([&] { return launch(options); });
   if (!work) {
     return;
   }
-  const auto check_time = [&] {
-    if (deadline.expired() || aborted_) {
-      throw CommError(c10::str("waited ", deadline.seconds(), " s in ",
-                               call.describe(),
-                               " for the ranks across the network"));
-    }
-  };
   // c10d's own wait cannot be interrupted, and neither can a copy from a GPU,
   // whose future is done as soon as the work is enqueued.
   if (via_) {
-    while (!guarded([&] { return work->isCompleted(); })) {
-      check_time();
+    while (!as_comm_error([&] { return work->isCompleted(); })) {
+      check_time(call, deadline);
       std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
   } else if (const auto future = future_of(*work)) {
@@ -92,10 +126,10 @@ void C10dBackend::run(Call& call, Options options, const Launch& launch) {
     future->addCallback(
         [ended](c10::ivalue::Future&) { ended->finish(nullptr); });
     while (!ended->wait(Deadline::kSlice)) {
-      check_time();
+      check_time(call, deadline);
     }
   }
-  guarded([&] { return work->wait(); });
+  as_comm_error([&] { return work->wait(); });
   call.waited += deadline.elapsed();
 }
 
@@ -193,15 +227,7 @@ void C10dBackend::reduce_scatter(Call& call, const Piece& output,
 
 void C10dBackend::all_to_all(Call& call, Pieces outputs, Pieces inputs) {
   if (own_gloo_) {
-    std::vector<at::Tensor> to;
-    std::vector<at::Tensor> from;
-    for (int peer = 0; peer < size_; ++peer) {
-      to.push_back(tensor_of(outputs[peer]));
-      from.push_back(tensor_of(inputs[peer]));
-    }
-    run(call, c10d::AllToAllOptions{}, [&](const auto& options) {
-      return swap_with_all(*group_, to, from, options.timeout);
-    });
+    await(call, *start_swap(call, outputs, inputs, kDataTag));
     copy_into(outputs[rank_], inputs[rank_].data);
     return;
   }
@@ -268,7 +294,7 @@ void C10dBackend::abort(const std::string& /*reason*/) noexcept {
     try {
       std::vector<at::Tensor> never{scratch(1)};
       if (peer != rank_) {
-        group_->recv(never, peer, kMaxTag + 2)
+        group_->recv(never, peer, kSilentTag)
             ->wait(std::chrono::milliseconds(1));
       }
     } catch (const std::exception&) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "costep/comm/backend.h"
+#include "costep/comm/network/backends.h"
 #include "costep/comm/network/c10d_versions.h"
 #include "costep/error.h"
 
@@ -11,7 +11,7 @@ namespace costep::detail {
 /// Only plain sums use the group's own reduction. Everything else moves bytes
 /// and reduces with our kernels: that serves every dtype and operation, and
 /// Gloo's reduce-scatter would send twice as much.
-class C10dBackend final : public Backend {
+class C10dBackend final : public NetworkBackend {
  public:
   /// `own_gloo` says that the group is Gloo's, and that abort() may close it.
   /// `via` is a GPU, for a group that takes tensors only there.
@@ -28,10 +28,21 @@ class C10dBackend final : public Backend {
   void start(Transfer transfer, Completion& completion) override;
   void abort(const std::string& reason) noexcept override;
 
+  /// Only for Gloo.
+  std::shared_ptr<Completion> start_notices(const Call& call, Pieces outputs,
+                                            const Piece& input) override;
+  void await(Call& call, Completion& exchange) override;
+
  private:
   /// Starts one c10d call with `options`, and waits for it.
   template <class Options, class Launch>
   void run(Call& call, Options options, const Launch& launch);
+
+  std::shared_ptr<Completion> start_swap(const Call& call, Pieces outputs,
+                                         Pieces inputs, int tag);
+
+  /// Throws if the time is up, or the group has been aborted.
+  void check_time(const Call& call, Deadline& deadline) const;
 
   /// `tensor`, or a copy of it that the group can take.
   at::Tensor reachable(const at::Tensor& tensor) const {

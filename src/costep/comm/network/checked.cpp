@@ -1,50 +1,128 @@
-#include "costep/comm/network/backends.h"
-#include "costep/comm/operands.h"
+// Compares the ranks' calls between hosts. Gloo cannot be given calls that
+// differ: it would sum floats with integers, or abort the process. So in each
+// call every rank sends all others a Notice, and the data moves in one of three
+// ways:
+//
+//   carried    Every input is small, and is in the notices. Each rank computes
+//              its own result from them.
+//   foreseen   The call is the one that the Forecast expects. Its data starts
+//              beside the notices. That is safe, because all ranks expect the
+//              same call: a rank that makes another holds its data back.
+//   otherwise  The data follows the notices, at the cost of a round trip.
+//
+// No call returns before all notices have been compared.
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+
+#include <numeric>
+
+#include "costep/comm/network/forecast.h"
+#include "costep/comm/network/notice.h"
+#include "costep/comm/network/notice_exchange.h"
 
 namespace costep::detail {
 namespace {
 
+using Notices = std::vector<Notice>;
+
+struct Disagreement : CommError {
+  using CommError::CommError;
+};
+
+void compare(const Notices& notices, int size, bool pairwise) {
+  std::vector<Statement> statements;
+  for (const Notice& notice : notices) {
+    statements.push_back(
+        {notice.head.rank, notice.head.signature, notice.sizes});
+  }
+  if (std::ssize(statements) != size) {
+    throw CommError("the c10d group has not gathered a call from every rank");
+  }
+  try {
+    check_agreement(statements, pairwise);
+  } catch (const CommError& error) {
+    throw Disagreement(error.what());
+  }
+}
+
+/// Stands for a call on which the ranks agree.
+std::uint64_t digest_of(const Notices& notices, bool pairwise) {
+  const Signature& call = notices[0].head.signature;
+  std::uint64_t digest =
+      c10::get_hash(call.op, call.dtype, call.reduce, call.root, call.layout);
+  for (const Notice& notice :
+       std::span(notices).first(pairwise ? notices.size() : 1)) {
+    digest = c10::get_hash(digest, c10::IntArrayRef(notice.sizes));
+  }
+  return digest;
+}
+
+/// Where the `index`th of a rank's inputs lies in its notice.
+const std::byte* input_of(const Notice& notice, int index = 0) {
+  return reinterpret_cast<const std::byte*>(notice.data.data()) +
+         std::reduce(notice.sizes.begin(), notice.sizes.begin() + index);
+}
+
 class CheckedBackend final : public Backend {
  public:
-  CheckedBackend(std::unique_ptr<Backend> inner, int rank, int size,
-                 Backend* host)
-      : inner_(std::move(inner)),
-        host_(host != nullptr ? *host : *inner_),
-        rank_(rank),
-        size_(size) {}
+  CheckedBackend(std::unique_ptr<Backend> inner, Routes routes)
+      : inner_(std::move(inner)), routes_(std::move(routes)) {}
 
   std::string_view name() const override { return inner_->name(); }
 
-  void barrier(Call& call) override { compare(call, {}); }
+  void barrier(Call& call) override {
+    run(call, {}, [] {}, [](const Notices&) {});
+  }
 
   void broadcast(Call& call, const Piece& data, int root) override {
-    compare(call, {data.bytes});
-    inner_->broadcast(call, data, root);
+    run(
+        call,
+        {.sizes = {data.bytes},
+         .inputs = {&data, routes_.rank == root ? 1U : 0U}},
+        [&] { inner_->broadcast(call, data, root); },
+        [&](const Notices& all) {
+          if (routes_.rank != root) {
+            copy_into(data, input_of(all[root]));
+          }
+        });
   }
 
   void all_reduce(Call& call, const Piece& data) override {
-    compare(call, {data.bytes});
-    inner_->all_reduce(call, data);
+    run(
+        call, {.sizes = {data.bytes}, .inputs = {&data, 1}},
+        [&] { inner_->all_reduce(call, data); },
+        [&](const Notices& all) { reduce(call, data, all, 0); });
   }
 
   void all_gather(Call& call, Pieces outputs, const Piece& input) override {
-    compare(call, sizes_of(outputs));
-    inner_->all_gather(call, outputs, input);
+    run(
+        call, {.sizes = sizes_of(outputs), .inputs = {&input, 1}},
+        [&] { inner_->all_gather(call, outputs, input); },
+        [&](const Notices& all) { copy(outputs, all, 0); });
   }
 
   void reduce_scatter(Call& call, const Piece& output, Pieces inputs) override {
-    compare(call, sizes_of(inputs));
-    inner_->reduce_scatter(call, output, inputs);
+    run(
+        call, {.sizes = sizes_of(inputs), .inputs = inputs},
+        [&] { inner_->reduce_scatter(call, output, inputs); },
+        [&](const Notices& all) { reduce(call, output, all, routes_.rank); });
   }
 
   void all_to_all(Call& call, Pieces outputs, Pieces inputs) override {
-    compare(call, sizes_of(inputs, outputs), /*pairwise=*/true);
-    inner_->all_to_all(call, outputs, inputs);
+    run(
+        call,
+        {.sizes = sizes_of(inputs, outputs),
+         .inputs = inputs,
+         .pairwise = true},
+        [&] { inner_->all_to_all(call, outputs, inputs); },
+        [&](const Notices& all) { copy(outputs, all, routes_.rank); });
   }
 
+  /// Ranks on different hosts share no memory.
   Allocation allocate(Call& call, std::int64_t bytes) override {
-    compare(call, {bytes});
-    return inner_->allocate(call, bytes);
+    run(call, {.sizes = {bytes}}, [] {}, [](const Notices&) {});
+    return {};
   }
 
   void start(Transfer transfer, Completion& completion) override {
@@ -59,62 +137,128 @@ class CheckedBackend final : public Backend {
   }
 
  private:
-  /// A statement of the same length whatever the call. Its sizes follow it.
-  struct Record {
-    Signature signature;
-    std::size_t size_count;
-
-    std::int64_t* sizes() { return reinterpret_cast<std::int64_t*>(this + 1); }
+  /// This rank's part of a call.
+  struct Part {
+    Sizes sizes;
+    Pieces inputs;
+    bool pairwise = false;
   };
 
-  void compare(Call& call, const Sizes& sizes, bool pairwise = false) {
-    const at::Tensor all =
-        scratch(size_ * (sizeof(Record) + 2 * size_ * sizeof(std::int64_t)))
-            .zero_();
-    const PieceList records = cut_evenly(piece_of(all), size_);
-    std::ranges::copy(
-        sizes, (new (records[rank_].data) Record{call.signature, sizes.size()})
-                   ->sizes());
+  using Move = c10::function_ref<void()>;
 
-    Call gathering = call;
-    gathering.signature = {.op = Op::kAllGather};
-    host_.all_gather(gathering, records, records[rank_]);
-    call.waited = gathering.waited;
-
-    std::vector<Statement> statements;
-    for (int peer = 0; peer < size_; ++peer) {
-      auto& record = *reinterpret_cast<Record*>(records[peer].data);
-      statements.push_back(
-          {peer, record.signature, {record.sizes(), record.size_count}});
+  /// Ends with `move`, which has the inner back end do the call, or with
+  /// `deliver`, which takes the results from the notices.
+  void run(Call& call, const Part& part, Move move,
+           c10::function_ref<void(const Notices&)> deliver) {
+    if (call.agreed) {
+      move();
+      return;
     }
+    Notice::Head head{.signature = call.signature, .rank = routes_.rank};
+    head.foreseen = routes_.hosts.size() > 1 &&
+                    forecast_.expects(call.signature, part.sizes);
+    head.carries = !head.foreseen && !call.signature.direct &&
+                   total_bytes(part.inputs) <= Notice::kMostData;
+    NoticeExchange exchange(
+        routes_, call,
+        Notice::encode(head, part.sizes,
+                       head.carries ? part.inputs : Pieces()));
+    // The ranks of a host start together, as they share memory.
+    const bool early =
+        head.foreseen && std::ranges::all_of(Notice::decode(exchange.nearby()),
+                                             [](const Notice& notice) {
+                                               return notice.head.foreseen;
+                                             });
+    std::string all;
+    const auto hear_all = [&] {
+      if (all.empty()) {
+        all = exchange.await();
+        compare(Notice::decode(all), call.group_size, part.pairwise);
+      }
+    };
     try {
-      check_agreement(statements, pairwise);
+      if (early) {
+        move_early(call, move, [&] {
+          if (exchange.has_arrived()) {
+            hear_all();
+          }
+          exchange.check_neighbours();
+        });
+      }
+      if (exchange.is_first_to_know()) {
+        hear_all();
+      }
+    } catch (const Disagreement& error) {
+      exchange.conclude(error.what());
+      throw;
+    }
+    exchange.share(all);
+    call.waited += exchange.waited();
+
+    const Notices notices = Notice::decode(all);
+    if (std::ranges::all_of(notices, [](const Notice& notice) {
+          return notice.head.carries;
+        })) {
+      deliver(notices);
+      return;
+    }
+    forecast_.record(digest_of(notices, part.pairwise), head.signature,
+                     part.sizes);
+    if (!early) {
+      move();
+    }
+  }
+
+  /// Runs `move`, which would wait in vain for a rank that holds its data back,
+  /// until `check` throws.
+  static void move_early(Call& call, Move move,
+                         c10::function_ref<void()> check) {
+    const Interrupt* outer = call.interrupt;
+    const Interrupt watch = [&] {
+      check();
+      if (*outer) {
+        (*outer)();
+      }
+    };
+    call.interrupt = &watch;
+    const auto restore = c10::make_scope_exit([&] { call.interrupt = outer; });
+    try {
+      move();
     } catch (const CommError&) {
-      // Closing the connections now could hide the cause from a slower rank.
-      let_all_finish(gathering);
+      check();  // it may know why a peer has closed its connections
       throw;
     }
   }
 
-  void let_all_finish(Call& call) {
-    try {
-      host_.barrier(call);
-    } catch (const CommError&) {
-      return;  // a faster rank has passed the barrier, and closed them
+  static void copy(Pieces outputs, const Notices& all, int index) {
+    for (const Notice& notice : all) {
+      copy_into(outputs[notice.head.rank], input_of(notice, index));
     }
   }
 
+  void reduce(const Call& call, const Piece& output, const Notices& all,
+              int index) const {
+    std::vector<std::intptr_t> sources;
+    for (const Notice& notice : all) {
+      sources.push_back(
+          reinterpret_cast<std::intptr_t>(input_of(notice, index)));
+    }
+    kernels::reduce(isa_, call.reduction(), call.signature.dtype, sources,
+                    std::array{reinterpret_cast<std::intptr_t>(output.data)},
+                    output.bytes / call.item_bytes());
+  }
+
   std::unique_ptr<Backend> inner_;
-  Backend& host_;
-  int rank_;
-  int size_;
+  const Routes routes_;
+  Forecast forecast_;
+  const kernels::Isa isa_ = kernels::choose_isa();
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_checked(std::unique_ptr<Backend> inner, int rank,
-                                      int size, Backend* host) {
-  return std::make_unique<CheckedBackend>(std::move(inner), rank, size, host);
+std::unique_ptr<Backend> make_checked(std::unique_ptr<Backend> inner,
+                                      Routes routes) {
+  return std::make_unique<CheckedBackend>(std::move(inner), std::move(routes));
 }
 
 }  // namespace costep::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "costep/comm/completion.h"
 #include "costep/comm/network/c10d_versions.h"
 
 namespace costep::detail {
@@ -11,9 +12,9 @@ namespace costep::detail {
 /// Gloo's own all-to-all and all-gather send first, so that word queues behind
 /// the later rank's data, and the two directions of a link take turns. Posting
 /// the receives first halves the time on a slow link.
-c10::intrusive_ptr<c10d::Work> swap_with_all(c10d::ProcessGroup& group,
-                                             at::TensorList outputs,
-                                             at::TensorList inputs,
-                                             std::chrono::milliseconds timeout);
+std::shared_ptr<Completion> swap_with_all(c10d::ProcessGroup& group,
+                                          at::TensorList outputs,
+                                          at::TensorList inputs, int tag,
+                                          std::chrono::milliseconds timeout);
 
 }  // namespace costep::detail

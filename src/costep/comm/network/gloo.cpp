@@ -46,9 +46,9 @@ class Store {
 
 namespace costep::detail {
 
-std::unique_ptr<Backend> connect_gloo(const Store& store, int rank, int size,
-                                      const std::string& address,
-                                      std::chrono::milliseconds timeout) {
+std::unique_ptr<NetworkBackend> connect_gloo(
+    const Store& store, int rank, int size, const std::string& address,
+    std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
   const auto group =
       c10::make_intrusive<c10d::ProcessGroup>(store.unwrap(), rank, size);

@@ -19,18 +19,14 @@ class TieredBackend final : public Backend {
 
   std::string_view name() const override { return "tiered"; }
 
-  void barrier(Call& call) override {
-    local().barrier(call);
-    as_leader(call, [&](Backend& leaders) { leaders.barrier(call); });
-    release(call, {});
+  void barrier(Call& /*call*/) override {
+    TORCH_INTERNAL_ASSERT(false, "to compare the ranks' calls is a barrier");
   }
 
   void broadcast(Call& call, const Piece& data, int root) override {
     const int source = host_of(root);
     if (source == host_) {
       local().broadcast(call, data, place_of(root));
-    } else {
-      local().barrier(call);  // compares the calls before the leader acts
     }
     as_leader(call,
               [&](Backend& leaders) { leaders.broadcast(call, data, source); });
@@ -96,8 +92,8 @@ class TieredBackend final : public Backend {
   void leave() override { local().leave(); }
 
   void abort(const std::string& reason) noexcept override {
-    for (Backend* part :
-         {parts_.local.get(), parts_.all.get(), parts_.leaders.get()}) {
+    for (Backend* part : std::initializer_list<Backend*>{
+             parts_.local.get(), parts_.all.get(), parts_.leaders.get()}) {
       if (part != nullptr) {
         part->abort(reason);
       }
