@@ -122,6 +122,31 @@ TEST_P(Faults, DifferentLists) {
       "all_reduce", "shape");
 }
 
+TEST_P(Faults, AMessageThatDiffersFromItsReceive) {
+  const std::vector<std::pair<std::int64_t, at::ScalarType>> receives{
+      {4, at::kFloat}, {100000, at::kInt}, {100001, at::kFloat}};
+  for (const auto& receive : receives) {
+    on_ranks([&](const Group& group) {
+      const auto exchange = [&] {
+        if (group.rank() == 0) {
+          group.send(at::ones({100000}), 1, 7);
+        } else if (group.rank() == 1) {
+          EXPECT_THAT(
+              [&] {
+                group.recv(at::ones({receive.first}, receive.second),
+                           Group::kAnySource, 7);
+              },
+              throws<CommError>(
+                  "tag 7", "rank 0 sends 100000 elements of Float",
+                  c10::str("expects ", receive.first, " of ", receive.second)));
+        }
+        group.barrier();
+      };
+      EXPECT_THROW(exchange(), CommError);
+    });
+  }
+}
+
 // The group has no timeout, so only noticing the death can end these waits.
 TEST_P(Faults, AKilledRankIsReported) {
   for (const bool message : {false, true}) {

@@ -30,6 +30,16 @@ struct Transfer {
            (peer < 0 ? "any rank" : "rank " + std::to_string(peer)) +
            " with tag " + std::to_string(tag);
   }
+
+  /// Why this receive of `rank` cannot take what `source` sends.
+  std::string mismatch(int source, int rank, std::int64_t sent_bytes,
+                       c10::ScalarType sent_dtype) const {
+    return c10::str("the ranks disagree: with tag ", tag, ", rank ", source,
+                    " sends ", sent_bytes / c10::elementSize(sent_dtype),
+                    " elements of ", sent_dtype, " to rank ", rank,
+                    ", which expects ", piece.bytes / c10::elementSize(dtype),
+                    " of ", dtype);
+  }
 };
 
 /// The memory behind a SharedBlock.

@@ -248,13 +248,8 @@ void Mailbox::match(Ended& ended) {
       Transfer& transfer = receive->transfer;
       if (transfer.piece.bytes != header.bytes ||
           transfer.dtype != header.dtype) {
-        rounds_->fail(c10::str(
-            "the ranks disagree: with tag ", header.tag, ", rank ",
-            arrival->source, " sends ",
-            header.bytes / c10::elementSize(header.dtype), " elements of ",
-            header.dtype, " to rank ", rounds_->rank(), ", which expects ",
-            transfer.piece.bytes / c10::elementSize(transfer.dtype), " of ",
-            transfer.dtype));
+        rounds_->fail(transfer.mismatch(arrival->source, rounds_->rank(),
+                                        header.bytes, header.dtype));
         return;
       }
       transfer.peer = arrival->source;

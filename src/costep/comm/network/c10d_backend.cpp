@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "costep/comm/network/duplex.h"
+#include "costep/comm/network/messages.h"
 #include "costep/comm/network/row.h"
 
 namespace costep::detail {
@@ -251,37 +252,7 @@ void C10dBackend::start(Transfer transfer, Completion& /*completion*/) {
     refuse(transfer.describe(), " needs a back end for the CPU, as in \"cpu:",
            "costep,cuda:nccl\"; a duplicate() of this group has one");
   }
-  // Gloo cannot receive nothing from any source, so nothing travels as a byte.
-  std::vector<at::Tensor> tensors{transfer.piece.bytes > 0
-                                      ? tensor_of(transfer.piece)
-                                      : scratch(1).zero_()};
-  c10::intrusive_ptr<c10d::Work> work;
-  try {
-    if (transfer.sending) {
-      work = group_->send(tensors, transfer.peer, transfer.tag);
-    } else {
-      work = transfer.peer < 0
-                 ? group_->recvAnysource(tensors, transfer.tag)
-                 : group_->recv(tensors, transfer.peer, transfer.tag);
-    }
-  } catch (const std::exception& error) {
-    transfer.done(std::make_exception_ptr(failure_of(error)), -1);
-    return;
-  }
-  // Gloo's transfers have no future, and end only inside a blocking wait.
-  std::thread([work = std::move(work),
-               transfer = std::move(transfer)]() mutable {
-    std::exception_ptr failure;
-    try {
-      work->wait(c10d_timeout(transfer.timeout));
-      transfer.peer = transfer.peer < 0 ? work->sourceRank() : transfer.peer;
-    } catch (const std::exception& error) {
-      failure = std::make_exception_ptr(CommError(c10::str(
-          "in ", transfer.describe(), ", ", failure_of(error).what())));
-    }
-    work.reset();
-    transfer.done(failure, transfer.peer);
-  }).detach();
+  start_message(group_, own_gloo_, std::move(transfer));
 }
 
 void C10dBackend::abort(const std::string& /*reason*/) noexcept {

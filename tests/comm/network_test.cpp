@@ -1,9 +1,8 @@
-// Repeated calls between hosts do not wait to be compared.
-
-#include "costep/comm/network/forecast.h"
+// Calls and messages whose data travels apart from their description.
 
 #include <thread>
 
+#include "costep/comm/network/forecast.h"
 #include "tests/comm/fixture.h"
 
 namespace costep::testing {
@@ -73,10 +72,10 @@ TEST(Forecast, DataMovesBeforeEveryRankHasSpoken) {
 
 #endif
 
-class Repeated : public EveryWorld {};
+class Network : public EveryWorld {};
 
 // Ranks 0 and 1 change what they trade, while the others repeat themselves.
-TEST_P(Repeated, SomeRanksLeaveASequenceInAgreement) {
+TEST_P(Network, SomeRanksLeaveASequenceInAgreement) {
   on_ranks([](const Group& group) {
     const int rank = group.rank();
     for (const std::int64_t length :
@@ -96,7 +95,26 @@ TEST_P(Repeated, SomeRanksLeaveASequenceInAgreement) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Repeated, every_world({3, 4}), world_name);
+TEST_P(Network, LongMessagesAreReceivedInAnyOrderOfTags) {
+  on_ranks([](const Group& group) {
+    const auto message = [](int i) { return sample(i, 70000 + i); };
+    std::vector<Work> sends;
+    for (int i = 0; i < 4 && group.rank() == 0; ++i) {
+      sends.push_back(group.isend(message(i), 1, i % 2));
+    }
+    for (const int i : {1, 0, 3, 2}) {
+      if (group.rank() == 1) {
+        const at::Tensor received = at::zeros_like(message(i));
+        group.recv(received, 0, i % 2);
+        EXPECT_TRUE(same(received, message(i)));
+      }
+    }
+    std::ranges::for_each(sends, &Work::wait);
+    group.barrier();
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Network, every_world({3, 4}), world_name);
 
 }  // namespace
 }  // namespace costep::testing
