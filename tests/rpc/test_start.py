@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from costep import CommError, UsageError, rpc
 from tests.rpc.workers import eventually, init, run_job
-from tests.support import run
+from tests.support import free_port, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -169,6 +169,14 @@ print(event.rpc_sync().is_set())
 """
     result = run(sys.executable, "-c", script)
     assert (result.returncode, result.stdout) == (0, "False\n"), result.stderr
+
+
+def test_pytorchs_spawn_shows_the_error_of_the_worker_that_failed():
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    result = run(
+        sys.executable, Path(__file__).with_name("failing_job.py"), **meeting
+    )
+    assert "ValueError: the first cause" in result.stderr
 
 
 def test_a_python_trainer_drives_a_cpp_worker():

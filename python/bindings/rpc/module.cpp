@@ -150,6 +150,7 @@ void bind_worker(py::module_& module) {
              self.shutdown(graceful,
                            timeout_of(timeout).value_or(rpc::Seconds()));
            })
+      .def("expect_exit", [](const Worker& self) { self.core().expect_exit(); })
       .def("call", &start_call<rpc::detail::call>)
       .def("remote", &start_call<rpc::detail::call_remote>)
       .def("own",

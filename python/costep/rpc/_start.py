@@ -125,6 +125,7 @@ def shutdown(graceful: bool = True, timeout: float | None = 0) -> None:
 @atexit.register
 def _leave() -> None:
     if State.worker is not None:
+        State.worker.expect_exit()
         shutdown(graceful=False)
 
 

@@ -54,6 +54,9 @@ class Core final : public std::enable_shared_from_this<Core>,
   /// See Agent::shutdown.
   void shutdown(bool graceful, Seconds timeout);
 
+  /// Before the `shutdown` of a process that is about to end.
+  void expect_exit() { transport_->expect_exit(); }
+
   /// After `shutdown`: waits for the running functions, and ends the threads.
   void join();
 

@@ -63,6 +63,9 @@ class Transport {
   /// Has `peer` reported dead soon. Only for the listener's thread.
   virtual void expel(int peer, const std::string& cause) = 0;
 
+  /// Says, before close(), that this process is about to end.
+  virtual void expect_exit() {}
+
   /// Stops delivering, and tells the others that this worker has left.
   virtual void close() = 0;
 };

@@ -27,6 +27,16 @@ constexpr int kTicksPerHeartbeat = 5;
 constexpr int kTicksOfGrace = 3;
 constexpr auto kLongestFarewell = std::chrono::seconds(2);
 
+// A launcher reports the first process to fail. So the others on its host hear
+// of a worker that is exiting only once its process has ended, or is stuck.
+constexpr std::string_view kExiting = "has ended without calling shutdown()";
+constexpr int kTicksToExit = 200;
+
+bool has_ended(const costep::detail::Descriptor& process) {
+  pollfd watched{process.get(), POLLIN};
+  return process && poll(&watched, 1, 0) == 1;
+}
+
 void warn_of_refusal(const std::exception& error) {
   TORCH_WARN_ONCE("costep RPC refused a frame: ", error.what());
 }
@@ -52,6 +62,7 @@ class ZeroMqTransport final : public Transport {
 
   void send(int peer, const Packet& packet) override;
   void expel(int peer, const std::string& cause) override;
+  void expect_exit() override { exiting_ = true; }
   void close() override;
 
  private:
@@ -91,6 +102,7 @@ class ZeroMqTransport final : public Transport {
   bool had_packet_ = false;
   Listener* listener_ = nullptr;
   std::atomic<bool> closing_ = false;
+  std::atomic<bool> exiting_ = false;
   std::thread thread_;
 };
 
@@ -237,7 +249,13 @@ void ZeroMqTransport::receive(std::string_view frame) try {
   peer.silent_ticks = 0;
   if (type == FrameType::kFarewell) {
     post(rank, FrameType::kParting);
-    bury(rank, std::string(in.rest()));
+    const std::string cause(in.rest());
+    if (cause == kExiting && links_->peers[rank].process && rank != rank_) {
+      peer.cause = cause;
+      peer.ticks_to_live = kTicksToExit;
+    } else {
+      bury(rank, cause);
+    }
   } else if (type == FrameType::kParting) {
     peer.dead = true;
   } else if (type != FrameType::kHeartbeat && !peer.dead && listener_) {
@@ -281,10 +299,11 @@ void ZeroMqTransport::tick() {
     }
     if (beat) {
       post(rank, FrameType::kHeartbeat);
-      pollfd process{links_->peers[rank].process.get(), POLLIN};
-      if (process.fd >= 0 && poll(&process, 1, 0) == 1) {
-        expel(rank, "has died");
-      }
+    }
+    if ((beat || !peer.cause.empty()) &&
+        has_ended(links_->peers[rank].process)) {
+      expel(rank, "has died");
+      peer.ticks_to_live = std::min(peer.ticks_to_live, kTicksOfGrace);
     }
     if (heartbeat_timeout_.count() > 0 &&
         ++peer.silent_ticks * kTick > heartbeat_timeout_) {
@@ -336,7 +355,9 @@ void ZeroMqTransport::close() {
 void ZeroMqTransport::take_leave() {
   for (int peer = 0; peer < size(); ++peer) {
     post(peer, FrameType::kFarewell,
-         "has shut down abruptly, or has ended without calling shutdown()");
+         exiting_ ? kExiting
+                  : "has shut down abruptly, or has ended without calling "
+                    "shutdown()");
   }
   for (const std::string& frame : std::exchange(early_frames_, {})) {
     receive(frame);
