@@ -39,6 +39,22 @@ Functions basics() {
   return functions;
 }
 
+TEST(Calls, AnErrorThatNobodyReadsIsLogged) {
+  ::testing::internal::CaptureStderr();
+  {
+    const Job job(2, basics());
+    EXPECT_THROW(job[0].rpc_sync(1, "throw"), RemoteError);
+    job[0].rpc_async(1, "throw").then([](const Future<void>& done) {
+      done.wait();
+    });
+    job.shutdown();
+  }
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  EXPECT_THAT(log,
+              AllOf(HasSubstr("dropped unread"), HasSubstr("no such row")));
+  EXPECT_EQ(log.find("dropped unread"), log.rfind("dropped unread"));
+}
+
 TEST(Calls, ThreadWorkersCallEachOtherAndThemselves) {
   spawn(3, basics(), [](Agent& agent) {
     for (const WorkerInfo& worker : agent.workers()) {

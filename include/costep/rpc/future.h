@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -24,6 +25,13 @@ class Outcome : public std::enable_shared_from_this<Outcome> {
   /// With a `core`, waits poll its interrupt hook and callbacks run on its
   /// threads. Without, callbacks run on the thread that sets the outcome.
   explicit Outcome(std::shared_ptr<Core> core = {}) : core_(std::move(core)) {}
+  Outcome(const Outcome&) = delete;
+  Outcome& operator=(const Outcome&) = delete;
+  ~Outcome();
+
+  /// Whether an error would be lost with this outcome, which then logs it. To
+  /// read the error ends that.
+  void set_unread(bool unread) const { unread_ = unread; }
 
   /// False if the outcome was already set.
   bool succeed(Message message) { return set(std::move(message), nullptr); }
@@ -51,6 +59,7 @@ class Outcome : public std::enable_shared_from_this<Outcome> {
   mutable std::mutex mutex_;
   mutable std::condition_variable finished_;
   bool done_ = false;
+  mutable std::atomic<bool> unread_ = false;
   Message message_;
   std::exception_ptr error_;
   std::vector<Callback> callbacks_;
@@ -69,6 +78,7 @@ T result_of([[maybe_unused]] const Message& message) {
 
 /// A result that arrives later. Copies share it. A registered function that
 /// returns a Future answers when that completes, and holds no thread meanwhile.
+/// An error that no copy has thrown is logged when the last is dropped.
 template <class T>
 class Future {
  public:
@@ -86,6 +96,7 @@ class Future {
   auto then(Callback callback) const {
     using Result = std::invoke_result_t<Callback, const Future&>;
     auto next = std::make_shared<detail::Outcome>();
+    next->set_unread(true);
     outcome_->on_done([next, callback = std::move(callback)](
                           detail::Outcome& outcome) mutable {
       try {

@@ -183,6 +183,7 @@ void await(const Outcome& outcome) {
 void bind_outcome(py::module_& module) {
   py::class_<Outcome, std::shared_ptr<Outcome>>(module, "Outcome")
       .def("wait", &await)
+      .def("set_unread", &Outcome::set_unread)
       .def("take",
            [](Outcome& self) {
              await(self);

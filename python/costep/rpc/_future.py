@@ -1,5 +1,6 @@
 """A call's outcome as one of PyTorch's futures."""
 
+import functools
 import threading
 from typing import Any, NoReturn
 
@@ -8,11 +9,12 @@ import torch
 from costep import _rpc
 
 
-def _raise_copy(error: Exception) -> NoReturn:
+def _raise_copy(outcome: _rpc.Outcome, error: Exception) -> NoReturn:
     """A raised exception holds frames, which may hold the future.
 
     The collector cannot see through a future, so it must not hold that one.
     """
+    outcome.set_unread(False)
     copy = type(error).__new__(type(error))
     copy.args = error.args
     vars(copy).update(vars(error))
@@ -44,6 +46,7 @@ class Future(torch.futures.Future[Any]):
                 try:
                     self._taken = False, self._outcome.take()
                 except Exception as error:
+                    self._outcome.set_unread(True)  # until it is raised
                     error.__context__ = error.__cause__ = None
                     self._taken = True, error.with_traceback(None)
             return self._taken
@@ -51,7 +54,7 @@ class Future(torch.futures.Future[Any]):
     def _complete(self) -> None:
         failed, result = self._take()
         if failed:
-            self._set_unwrap_func(_raise_copy)
+            self._set_unwrap_func(functools.partial(_raise_copy, self._outcome))
         self.set_result(result)
 
     def done(self) -> bool:
@@ -65,5 +68,5 @@ class Future(torch.futures.Future[Any]):
             self._outcome.wait()
         failed, result = self._take()
         if failed:
-            _raise_copy(result)
+            _raise_copy(self._outcome, result)
         return result

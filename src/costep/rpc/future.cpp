@@ -1,11 +1,22 @@
 #include "costep/rpc/future.h"
 
+#include <cstdio>
+
 #include "costep/rpc/autograd/backward.h"
 #include "costep/rpc/core/core.h"
 #include "costep/rpc/core/scope.h"
 #include "costep/rpc/core/wait.h"
 
 namespace costep::rpc::detail {
+
+Outcome::~Outcome() {
+  if (error_ && unread_) {
+    std::fprintf(stderr,
+                 "costep RPC: a call has failed, and its future or reference "
+                 "was dropped unread: %s\n",
+                 message_of(error_).c_str());
+  }
+}
 
 bool Outcome::done() const {
   const std::lock_guard lock(mutex_);
@@ -14,6 +25,9 @@ bool Outcome::done() const {
 
 std::exception_ptr Outcome::error() const {
   const std::lock_guard lock(mutex_);
+  if (error_) {
+    set_unread(false);
+  }
   return error_;
 }
 
@@ -30,6 +44,7 @@ bool Outcome::wait(double limit) const {
 Message& Outcome::get() {
   wait();
   if (error_) {
+    set_unread(false);
     std::rethrow_exception(error_);
   }
   return message_;

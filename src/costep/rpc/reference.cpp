@@ -41,6 +41,9 @@ Value& Reference::local_value(Destination::Timeout timeout) {
                                   " s: timed out"));
     }
   }
+  if (creation_ && ready_->error()) {
+    creation_->set_unread(false);  // It gets the same error.
+  }
   ready_->get();
   return *value_;
 }

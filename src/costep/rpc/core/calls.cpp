@@ -82,8 +82,11 @@ std::shared_ptr<Outcome> Calls::launch(const Destination& to, Message& request,
                     core_.options().interrupt);
   if (!credit) {
     outcome->fail(timeout_of(call, "its queue stayed full"));
+    outcome->set_unread(may_wait);
     return may_wait ? outcome : nullptr;
   }
+  // The library reads the first error of its own calls, which is the cause.
+  outcome->set_unread(!is_builtin(call.function));
   Packet packet{{.kind = wire::Kind::kRequest,
                  .grad_enabled = scope.grad_enabled,
                  .depth = scope.depth,
@@ -181,6 +184,15 @@ void Calls::on_death(int peer, const std::exception_ptr& error) {
 }
 
 void Calls::stop(const std::exception_ptr& error) {
+  {
+    // To shut down is to give up the pending calls.
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, call] : calls_) {
+      if (call.outcome) {
+        call.outcome->set_unread(false);
+      }
+    }
+  }
   for (int peer = 0; peer < std::ssize(unreachable_); ++peer) {
     on_death(peer, error);
   }
