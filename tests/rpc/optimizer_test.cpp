@@ -87,6 +87,29 @@ TEST(RemoteModule, IsCalledLikeAModuleAndTakesSizes) {
   EXPECT_TRUE(reshape(distinct({6}), expected.sizes()).equal(expected));
 }
 
+struct Patient : Lion {
+  int warm_up = 0;
+};
+
+struct Impostor : Lion {
+  static constexpr const char* kName = "SGD";
+};
+
+struct Assorted : Lion {
+  std::optional<int> limit;
+  std::string label;
+  std::array<float, 3> weights;
+};
+
+static_assert(detail::count_members<Assorted>() == 4 + 5);
+
+TEST(DistributedOptimizer, ARuleThatWouldNotArriveWholeIsRefused) {
+  EXPECT_THAT([] { Functions().add_rule(Patient{}); },
+              fails_with<UsageError>("'Lion'", "does not list"));
+  EXPECT_THAT([] { DistributedOptimizer(std::vector<Ref>(), Impostor{}); },
+              fails_with<UsageError>("'SGD'", "another kName"));
+}
+
 TEST(DistributedOptimizer, EveryRuleOverThreeOwnersMatchesLocalTraining) {
   const Job job(3, ownership().add_rule(Lion{}));
   std::vector<AnyRule> rules{Lion{}};

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "costep/detail/rpc/members.h"
 #include "costep/detail/rpc/value.h"
 #include "costep/optim/any_rule.h"
 #include "costep/rpc/future.h"
@@ -109,7 +110,9 @@ class Registry {
 
   /// Registers a function that unpacks its own arguments.
   void add(std::string name, Handler handler);
-  void add_rule(const AnyRule& rule);
+
+  /// Refuses a rule whose options are not all of its `members`.
+  void add_rule(const AnyRule& rule, int members);
 
   /// Throws a UsageError that lists the known names if `name` is not one.
   const Handler& find(std::string_view name) const;
@@ -142,9 +145,13 @@ class Functions {
   }
 
   /// Lets DistributedOptimizers use a rule of your own on this worker. Only the
-  /// rule's type matters: each optimizer brings its options.
-  Functions& add_rule(const AnyRule& rule) {
-    registry_.add_rule(rule);
+  /// rule's type matters: each optimizer brings its options. Only those travel,
+  /// so a rule with any other member is refused.
+  template <UpdateRule Rule>
+  Functions& add_rule(const Rule& rule) {
+    static_assert(std::is_aggregate_v<Rule>,
+                  "a rule is an aggregate of options");
+    registry_.add_rule(rule, detail::count_members<Rule>());
     return *this;
   }
 

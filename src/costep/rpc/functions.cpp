@@ -15,7 +15,16 @@ void Registry::add(std::string name, Handler handler) {
   handlers_.emplace(std::move(name), std::move(handler));
 }
 
-void Registry::add_rule(const AnyRule& rule) {
+void Registry::add_rule(const AnyRule& rule, int members) {
+  for (const auto& [name, value] : rule.options()) {
+    members -= std::holds_alternative<std::array<double, 2>>(value) ? 2 : 1;
+  }
+  if (members > 0) {
+    refuse("the rule '", rule.name(),
+           "' has a member that its options() does not list, so the value that "
+           "a DistributedOptimizer gives it would not reach this worker; list "
+           "it as a double or a bool, or make it static");
+  }
   if (std::ranges::count(AnyRule::names(), rule.name()) > 0 ||
       !rules_.emplace(rule.name(), rule).second) {
     refuse("there already is a rule named '", rule.name(), "'");

@@ -9,6 +9,14 @@ using rpc::detail::Owners;
 
 ParamGroup options_of(const RemoteParamGroup& group,
                       const DistributedOptimizerOptions& defaults) {
+  // The owners find a rule by its name.
+  const std::string_view name = group.rule.name();
+  if (std::ranges::count(AnyRule::names(), name) > 0 &&
+      *group.rule.erased().type != *AnyRule::named(name).erased().type) {
+    detail::refuse(
+        "a rule of your own is named '", name,
+        "', so the owners would run the built-in one; give it another kName");
+  }
   const std::optional<double> limit =
       group.max_grad_norm ? group.max_grad_norm : defaults.max_grad_norm;
   detail::check_max_grad_norm(limit);
