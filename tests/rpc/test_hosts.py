@@ -65,14 +65,40 @@ def refused(secrets, rank, size):
     [
         (["", ""], "COSTEP_RPC_INSECURE=1"),
         (["short", "short"], "at least 16"),
-        ([SECRET, SECRET.upper()], "the same COSTEP_RPC_SECRET"),
+        ([SECRET, SECRET.upper()], "another secret than this one; give every"),
         ([SECRET, None], "the same COSTEP_RPC_SECRET"),
+        ([SECRET, "short"], "at least 16"),
     ],
 )
 def test_start_up_fails_without_one_secret(hosts, secrets, message, tmp_path):
     main = functools.partial(refused, secrets)
     for error in run_job(main, 2, hosts, FILE=str(tmp_path / "store")):
         assert message in error
+
+
+def with_a_padded_secret(rank, size):
+    source = ["COSTEP_RPC_SECRET_FILE", "COSTEP_RPC_SECRET"][rank]
+    os.environ[source] = [os.environ["FILE"], f"{SECRET}\n"][rank]
+    os.environ["COSTEP_HOST"] = str(rank)
+    return exchange(rank, size)
+
+
+def test_what_surrounds_a_secret_does_not_count(tmp_path):
+    file = tmp_path / "secret"
+    file.write_text(f" \t{SECRET} \r\n", encoding="utf-8-sig")
+    assert run_job(with_a_padded_secret, 2, FILE=str(file)) == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [(".", "is a folder"), ("absent", "No such file")]
+)
+def test_a_bad_secret_file_is_named(hosts, name, message, tmp_path):
+    files = {
+        "FILE": str(tmp_path / "store"),
+        "COSTEP_RPC_SECRET_FILE": str(tmp_path / name),
+    }
+    main = functools.partial(refused, [SECRET, ""])
+    assert all(message in error for error in run_job(main, 2, hosts, **files))
 
 
 def overheard(rank, size):

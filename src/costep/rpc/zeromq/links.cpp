@@ -157,12 +157,8 @@ Links::Links(const std::string& name,
   if (distant.empty()) {
     return;
   }
-  if (const auto secret = find_secret(options)) {
-    // Rank 0's random socket name is new for each job, so it serves as salt.
-    security.emplace(hub, *secret, cards[0].block_socket);
-    security->protect_server(inbound);
-    security->protect_client(outbound);
-  }
+  // Rank 0's random socket name is new for each job, so it serves as salt.
+  agree_on_secret(store, options, cards[0].block_socket, deadline);
   const bool one_machine =
       std::ranges::all_of(cards, costep::detail::shares_loopback, &Card::host);
   const std::string address =
@@ -178,6 +174,41 @@ Links::Links(const std::string& name,
     }
     outbound.set(ZMQ_IPV6, endpoints[peer].starts_with("tcp://[") ? 1 : 0);
     connect_to(peer, endpoints[peer]);
+  }
+}
+
+void Links::agree_on_secret(const costep::detail::Store& store,
+                            const AgentOptions& options,
+                            const std::string& salt,
+                            costep::detail::Deadline& deadline) {
+  // Each publishes "+" and its fingerprint, "-" if it is insecure, or "!" and
+  // its error.
+  try {
+    if (const auto secret = find_secret(options)) {
+      security.emplace(hub, *secret, salt);
+      security->protect_server(inbound);
+      security->protect_client(outbound);
+    }
+  } catch (const UsageError& error) {
+    store.set(c10::str("secret/", rank), c10::str("!", error.what()), deadline);
+    throw;
+  }
+  const auto all =
+      store.exchange("secret", rank, static_cast<int>(peers.size()),
+                     security ? "+" + security->fingerprint() : "-", deadline);
+  for (const auto& [name, peer] : workers) {
+    if (all[peer].starts_with('!')) {
+      throw CommError(
+          c10::str("worker '", name, "' cannot start: ", all[peer].substr(1)));
+    }
+    if (all[peer] != all[rank]) {
+      const char* theirs = all[peer] == "-" ? "has no secret, but this one has"
+                           : security ? "has another secret than this one"
+                                      : "has a secret, but this one has none";
+      throw CommError(
+          c10::str("worker '", name, "' ", theirs,
+                   "; give every worker the same COSTEP_RPC_SECRET"));
+    }
   }
 }
 

@@ -52,6 +52,12 @@ struct Links {
   Socket outbound;
   costep::detail::Listener block_listener;
   FastPath fast_path;
+
+ private:
+  /// Sets up `security`. Every worker throws unless all have the same secret.
+  void agree_on_secret(const costep::detail::Store& store,
+                       const AgentOptions& options, const std::string& salt,
+                       costep::detail::Deadline& deadline);
 };
 
 }  // namespace costep::rpc::detail

@@ -2,6 +2,8 @@
 
 #include <sodium.h>
 
+#include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <vector>
@@ -14,6 +16,7 @@ namespace costep::rpc::detail {
 namespace {
 
 using costep::detail::is_switched_on;
+using costep::detail::trimmed;
 using costep::detail::variable;
 
 constexpr size_t kShortestSecret = 16;
@@ -21,13 +24,26 @@ constexpr const char* kHowToMakeOne =
     "`python3 -c 'import secrets; print(secrets.token_hex())'` makes one";
 
 std::string read_secret(const std::string& path) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+    refuse("COSTEP_RPC_SECRET_FILE is a folder, ", path,
+           "; name the file that holds the secret");
+  }
   std::ifstream file(path);
   if (!file) {
-    refuse("cannot read COSTEP_RPC_SECRET_FILE, ", path);
+    refuse("cannot read COSTEP_RPC_SECRET_FILE, ", path, ": ",
+           std::strerror(errno));
   }
-  std::string secret(std::istreambuf_iterator<char>(file), {});
-  secret.erase(secret.find_last_not_of(" \t\r\n") + 1);
-  return secret;
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+/// Without what editors and shells add around it.
+std::string bare(std::string_view secret) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  secret = trimmed(secret);
+  if (secret.starts_with(kByteOrderMark)) {
+    secret.remove_prefix(kByteOrderMark.size());
+  }
+  return std::string(trimmed(secret));
 }
 
 unsigned char* raw(std::string& bytes) {
@@ -54,6 +70,7 @@ std::optional<std::string> find_secret(const AgentOptions& options) {
           "port run code here");
     }
   }
+  secret = bare(secret);
   if (secret.size() < kShortestSecret) {
     refuse("the RPC secret must have at least ", kShortestSecret,
            " characters, but has ", secret.size(), "; ", kHowToMakeOne);
@@ -83,6 +100,7 @@ Security::Security(const std::shared_ptr<Hub>& hub, const std::string& secret,
                    const std::string& salt)
     : server_(derive("server", secret, salt)),
       client_(derive("client", secret, salt)),
+      fingerprint_(derive("fingerprint", secret, salt).public_key.substr(0, 4)),
       handler_(hub, ZMQ_REP) {
   if (zmq_has("curve") == 0) {
     refuse(

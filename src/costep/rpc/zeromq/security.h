@@ -20,6 +20,10 @@ class Security {
   Security(const std::shared_ptr<Hub>& hub, const std::string& secret,
            const std::string& salt);
 
+  /// Four bytes that may be published, by which workers find that their secrets
+  /// differ. They are no part of either key pair.
+  const std::string& fingerprint() const { return fingerprint_; }
+
   /// Applies to the later binds, or connects, of `socket`.
   void protect_server(Socket& socket) const;
   void protect_client(Socket& socket) const;
@@ -39,6 +43,7 @@ class Security {
 
   KeyPair server_;
   KeyPair client_;
+  std::string fingerprint_;
   Socket handler_;
 };
 

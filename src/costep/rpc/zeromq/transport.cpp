@@ -136,9 +136,7 @@ void ZeroMqTransport::greet(costep::detail::Deadline& deadline) {
       throw CommError(c10::str(
           "cannot connect to worker '", links_->workers[*lost].name, "' at ",
           endpoint, ": it has died",
-          endpoint.starts_with("tcp") ? ", cannot be reached, or does not have "
-                                        "the same COSTEP_RPC_SECRET"
-                                      : ""));
+          endpoint.starts_with("tcp") ? ", or cannot be reached" : ""));
     }
     if (deadline.expired()) {
       throw TimeoutError(c10::str("RPC start-up timed out after ",
