@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -231,10 +232,24 @@ def test_mistakes_are_named():
             y.sum().backward()
 
 
+def test_the_hooks_of_a_leafs_accumulator_run():
+    x, seen = leaf(3), []
+    accumulator = torch.autograd.graph.get_gradient_edge(x).node
+    for name in "ab":
+        accumulator.register_hook(
+            lambda _, grads, name=name: seen.append((name, grads[0].tolist()))
+        )
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rpc.rpc_sync(1, torch.dot, (x, x))])
+        assert_close(autograd.get_gradients(context_id)[x], 2 * x)
+    assert seen == [(name, (2 * x).tolist()) for name in "ab"]
+
+
 def test_what_would_be_silently_skipped_is_refused():
+    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
     reduced, stepped = leaf(2), leaf(2)
-    accumulator = torch.autograd.graph.get_gradient_edge(reduced).node
-    accumulator.register_hook(lambda *_: None)  # As data parallel does.
+    # What PyTorch's data parallel attaches to its parameters.
+    _reducer = dist.Reducer([reduced], [[0]], [1 << 20], group)
     stepped.register_post_accumulate_grad_hook(lambda _: None)
     with autograd.context() as context_id:
         for x in (reduced, stepped):

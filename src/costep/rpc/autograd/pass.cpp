@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include "costep/rpc/autograd/context.h"
 #include "costep/rpc/autograd/saved_tensors.h"
@@ -55,6 +56,22 @@ Tensors run_pre_hooks(Node& node, Tensors inputs) {
     inputs = (*hook)(inputs);
   }
   return inputs;
+}
+
+// For a node that ends the graph here, and so has no outputs.
+void run_last_hooks(Node& node, const Tensors& inputs) {
+  for (const auto& hook : node.post_hooks()) {
+    (*hook)({}, inputs);
+  }
+}
+
+// Whether a hook is known to read `.grad`. PyTorch's reducer adds lambdas.
+bool waits_for_grad(Node& accumulator) {
+  return accumulator.tensor_post_acc_grad_hooks() ||
+         std::ranges::any_of(accumulator.post_hooks(), [](const auto& hook) {
+           return dynamic_cast<torch::autograd::utils::LambdaPostHook*>(
+                      hook.get()) != nullptr;
+         });
 }
 
 // A pass runs on whichever thread a gradient reaches, and so on its stream.
@@ -133,7 +150,7 @@ std::map<int, std::vector<uint64_t>> Pass::expect(const Edges& edges) {
       }
       sends[worker].push_back(send);
     } else if (const auto* leaf = dynamic_cast<AccumulateGrad*>(node)) {
-      follow_listener(leaf->variable);
+      follow_listener(*node, leaf->variable);
       if (auto weight = context_.core().weights().find(leaf->variable)) {
         weights_.push_back(std::move(weight));
       }
@@ -146,10 +163,11 @@ std::map<int, std::vector<uint64_t>> Pass::expect(const Edges& edges) {
   return sends;
 }
 
-void Pass::follow_listener(const at::Tensor& leaf) {
+void Pass::follow_listener(Node& accumulator, const at::Tensor& leaf) {
   const auto listener = costep::detail::listener_of(leaf);
-  if (costep::detail::has_foreign_hook(leaf) ||
-      (listener && !listener->serves_passes_apart())) {
+  if (listener ? costep::detail::has_foreign_hook(leaf) ||
+                     !listener->serves_passes_apart()
+               : waits_for_grad(accumulator)) {
     refuse("a leaf has a hook that waits for its .grad, as PyTorch's data ",
            "parallel, a fused optimizer and one in backward install, but a ",
            "distributed pass fills only the context. Use costep's ",
@@ -194,15 +212,20 @@ void Pass::evaluate(Task task, bool retain_graph) {
   Node& node = *task.node;
   Tensors inputs = run_pre_hooks(node, std::move(task.inputs));
   if (const auto* receive = dynamic_cast<Receive*>(&node)) {
-    for (const auto& hook : node.post_hooks()) {
-      (*hook)({}, inputs);
-    }
+    run_last_hooks(node, inputs);
     Parcel& parcel = outbox_[receive->origin().worker];
     parcel.sends.push_back(receive->origin().send);
     parcel.gradients.push_back(std::move(inputs[0]));
   } else if (const auto* leaf = dynamic_cast<AccumulateGrad*>(&node)) {
+    // A wrapper's hook expects `.grad`; tell_listeners() takes its place.
+    const bool hooked = !node.post_hooks().empty() &&
+                        !costep::detail::listener_of(leaf->variable);
+    const Tensors seen = hooked ? inputs : Tensors();
     if (inputs[0].defined() && leaf->variable.requires_grad()) {
       context_.accumulate(leaf->variable, std::move(inputs[0]));
+    }
+    if (hooked) {
+      run_last_hooks(node, seen);
     }
   } else {
     Tensors outputs = run_node(node, std::move(inputs), retain_graph);

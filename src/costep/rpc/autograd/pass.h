@@ -56,7 +56,8 @@ class Pass {
     std::vector<at::Tensor> inputs;
   };
 
-  void follow_listener(const at::Tensor& leaf);
+  void follow_listener(torch::autograd::Node& accumulator,
+                       const at::Tensor& leaf);
   void feed(const torch::autograd::Edge& edge, at::Tensor gradient);
   void evaluate(Task task, bool retain_graph);
 
