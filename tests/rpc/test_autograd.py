@@ -232,6 +232,43 @@ def test_mistakes_are_named():
             y.sum().backward()
 
 
+class Returns(torch.autograd.Function):
+    """Gives each input the gradient that `make` makes, and notes its place."""
+
+    @staticmethod
+    def forward(ctx, make, places, *inputs):
+        ctx.arguments = make, places, len(inputs)
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx, _):
+        make, places, count = ctx.arguments
+        gradient = make()
+        places.append(values_of(gradient).data_ptr())
+        return None, None, *[gradient] * count
+
+
+def values_of(tensor):
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_is_copied_only_if_it_is_shared(sparse, count):
+    def make():
+        gradient = torch.arange(6.0, dtype=torch.double)
+        return gradient.to_sparse() if sparse else gradient
+
+    leaves, made = [leaf(6) for _ in range(count)], []
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [Returns.apply(make, made, *leaves)])
+        gradients = list(autograd.get_gradients(context_id).values())
+    assert_close(gradients, [make()] * count)
+    places = {values_of(gradient).data_ptr() for gradient in gradients}
+    assert len(places) == count
+    assert (made[0] in places) == (count == 1)
+
+
 def test_the_hooks_of_a_leafs_accumulator_run():
     x, seen = leaf(3), []
     accumulator = torch.autograd.graph.get_gradient_edge(x).node

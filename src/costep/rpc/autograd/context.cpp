@@ -1,5 +1,6 @@
 #include "costep/rpc/autograd/context.h"
 
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_like.h>
 
 #include "costep/rpc/autograd/pass.h"
@@ -8,6 +9,25 @@
 namespace costep::rpc::detail {
 namespace {
 
+using torch::autograd::impl::is_tensor_stealable;
+
+// The indices may be the user's own batch, so only the values are kept.
+at::Tensor own_sparse(const at::Tensor& gradient,
+                      const autograd::Gradients& others) {
+  const at::Tensor values = gradient._values();
+  const auto shares_values = [&](const auto& entry) {
+    const at::Tensor& other = entry.second;
+    return other.is_sparse() && other._values().is_alias_of(values);
+  };
+  if (!is_tensor_stealable(gradient) || !values.is_contiguous() ||
+      std::ranges::any_of(others, shares_values)) {
+    return gradient.clone();
+  }
+  return at::_sparse_coo_tensor_unsafe(gradient._indices().clone(), values,
+                                       gradient.sizes(), gradient.options(),
+                                       gradient.is_coalesced());
+}
+
 // A gradient may be an expanded view, or another leaf's too. As with `.grad`,
 // the user may change it in place, and the optimizer wants the leaf's layout.
 at::Tensor own_gradient(const at::Tensor& leaf, at::Tensor gradient) {
@@ -15,7 +35,7 @@ at::Tensor own_gradient(const at::Tensor& leaf, at::Tensor gradient) {
     return gradient.clone();
   }
   const bool is_unshared =
-      gradient.use_count() == 1 &&
+      is_tensor_stealable(gradient) &&
       gradient.storage().use_count() == (gradient.is_view() ? 2 : 1) &&
       (!gradient.is_view() || gradient._base().use_count() == 1);
   if (is_unshared && gradient.strides() == leaf.strides()) {
@@ -101,6 +121,8 @@ void Context::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
   const std::lock_guard lock(gradients_mutex_);
   if (const auto found = gradients_.find(leaf); found != gradients_.end()) {
     found->second = sum_of(found->second, gradient);
+  } else if (gradient.is_sparse()) {
+    gradients_.emplace(leaf, own_sparse(gradient, gradients_));
   } else {
     gradients_.emplace(leaf, own_gradient(leaf, std::move(gradient)));
   }

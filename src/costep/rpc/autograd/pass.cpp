@@ -83,6 +83,26 @@ void check_stream(Node& node) {
   }
 }
 
+// A tensor that a node returns for several inputs belongs to none of them, as
+// in PyTorch's distributed autograd, so each leaf among them gets a copy.
+void copy_shared_outputs(const Node& node, Tensors& outputs) {
+  std::vector<size_t> shared;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto is_it = [&](const at::Tensor& other) {
+      return other.is_same(outputs[i]);
+    };
+    if (outputs[i].use_count() > 1 &&
+        dynamic_cast<AccumulateGrad*>(node.next_edge(i).function.get()) !=
+            nullptr &&
+        std::ranges::count_if(outputs, is_it) > 1) {
+      shared.push_back(i);
+    }
+  }
+  for (const size_t i : shared) {
+    outputs[i] = outputs[i].clone();
+  }
+}
+
 void check_for_nan(const Node& node, const Tensors& outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     TORCH_CHECK(!outputs[i].defined() || !outputs[i].isnan().any().item<bool>(),
@@ -229,6 +249,7 @@ void Pass::evaluate(Task task, bool retain_graph) {
     }
   } else {
     Tensors outputs = run_node(node, std::move(inputs), retain_graph);
+    copy_shared_outputs(node, outputs);
     for (size_t i = 0; i < outputs.size(); ++i) {
       feed(node.next_edge(i), std::move(outputs[i]));
     }
