@@ -93,6 +93,17 @@ def test_a_value_that_holds_references_frees_them_in_turn():
     assert rref.rpc_sync().add(2) == 2
 
 
+def test_each_proxy_raises_for_a_method_that_the_value_lacks():
+    rref = rpc.remote(1, Counter)
+    for call in (
+        lambda: rref.remote().subtract(1),
+        lambda: rref.rpc_sync().subtract(1),
+        lambda: rref.rpc_async().subtract(1).wait(),
+    ):
+        with pytest.raises(AttributeError, match="'subtract'"):
+            call()
+
+
 def test_a_timeout_on_a_reference_that_is_still_being_built():
     event = rpc.remote(1, threading.Event)
     with pytest.raises(CommError, match=r"remote\(\).*0\.1 s"):

@@ -21,6 +21,8 @@ class RRef(Generic[_T]):
     the owner; `type_hint` is accepted for PyTorch's sake and unused.
     """
 
+    _methods: frozenset[str] = frozenset()  # that the value is known to have
+
     def __init__(self, value: _T, type_hint: object = None) -> None:
         self._reference = current().own(value)
 
@@ -59,13 +61,21 @@ class RRef(Generic[_T]):
         return _Proxy(lambda *call: Future(self._call(timeout, call)))
 
     def remote(self, timeout: float | None = UNSET_TIMEOUT) -> Any:
-        """A proxy whose methods call the value's, and return references."""
+        """A proxy whose methods call the value's, and return references.
+
+        The first call of each method waits for the value, to check its name.
+        """
         owner = self._reference.owner()[1]
-        return _Proxy(
-            lambda *call: wrap_reference(
-                current().remote(owner, timeout, None, (self, *call))
-            )
-        )
+
+        def start(args: Any, kwargs: Any, name: str) -> RRef[Any]:
+            if name not in self._methods:
+                check = _look_up, (self, name), {}, None
+                current().call(owner, timeout, None, check).take()
+                self._methods |= {name}
+            call = self, args, kwargs, name
+            return wrap_reference(current().remote(owner, timeout, None, call))
+
+        return _Proxy(start)
 
     def backward(
         self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False
@@ -97,6 +107,10 @@ class RRef(Generic[_T]):
 
     def __repr__(self) -> str:
         return f"RRef(owner={self.owner_name()!r}, id={self._reference.id:#x})"
+
+
+def _look_up(rref: RRef[Any], name: str) -> None:
+    getattr(rref.local_value(), name)
 
 
 class _Proxy:
