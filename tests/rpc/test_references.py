@@ -104,6 +104,12 @@ def test_each_proxy_raises_for_a_method_that_the_value_lacks():
             call()
 
 
+def test_a_called_function_finds_its_references_confirmed():
+    for _ in range(50):
+        rref = rpc.remote(2, Counter)
+        assert rpc.rpc_sync(1, rpc.RRef.confirmed_by_owner, (rref,))
+
+
 def test_a_timeout_on_a_reference_that_is_still_being_built():
     event = rpc.remote(1, threading.Event)
     with pytest.raises(CommError, match=r"remote\(\).*0\.1 s"):

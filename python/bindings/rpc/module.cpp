@@ -208,7 +208,7 @@ void bind_reference(py::module_& module) {
       .def_property_readonly("id", &Reference::id)
       .def("is_owner", &Reference::is_owner)
       .def("wait_until_made", &Reference::wait_until_made, NoGil())
-      .def("confirmed", &Reference::confirmed)
+      .def("confirmed", &Reference::confirmed, NoGil())
       .def("owner",
            [](const Reference& self) {
              return std::pair(self.owner().name, self.owner().id);

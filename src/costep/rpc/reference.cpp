@@ -22,6 +22,13 @@ Reference::~Reference() {
 
 const WorkerInfo& Reference::owner() const { return core_->workers()[owner_]; }
 
+bool Reference::confirmed() const {
+  if (!confirmed_) {
+    core_->references().await_answer(claim_);
+  }
+  return confirmed_;
+}
+
 Value& Reference::local_value(Destination::Timeout timeout) {
   if (!is_owner()) {
     refuse("local_value() is for the owner, '", owner().name,

@@ -24,7 +24,9 @@ class Reference : public std::enable_shared_from_this<Reference> {
   uint64_t id() const { return id_; }
   const WorkerInfo& owner() const;
   bool is_owner() const { return ready_ != nullptr; }
-  bool confirmed() const { return confirmed_; }
+
+  /// Waits for the owner's answer if a claim of this copy is on its way.
+  bool confirmed() const;
 
   /// On the owner: waits for the value, and throws if making it failed.
   Value& local_value(Destination::Timeout timeout = {});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "costep/rpc/core/core.h"
+#include "costep/rpc/core/wait.h"
 
 namespace costep::rpc::detail {
 
@@ -146,10 +147,18 @@ std::vector<References::Pointer> References::accept(
   return accepted;
 }
 
+void References::await_answer(uint64_t claim) {
+  std::unique_lock lock(mutex_);
+  wait_until(answered_, lock, after(core_.options().rpc_timeout),
+             &core_.options().interrupt,
+             [&] { return !unconfirmed_.contains(claim); });
+}
+
 void References::confirm(uint64_t claim) {
   if (auto entry = unconfirmed_.extract(claim)) {
     auto& [reference, sender] = entry.mapped();
     reference->confirmed_ = !dead_.contains(reference->owner_);
+    answered_.notify_all();
     core_.signal(sender, Kind::kReceipt, claim);
     dropped_.push_back(std::move(reference));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -60,6 +61,10 @@ class References {
   std::vector<Pointer> accept(int peer,
                               const std::vector<wire::Reference>& references);
 
+  /// Waits, for at most the RPC timeout, while the owner has yet to answer a
+  /// claim that this worker has sent.
+  void await_answer(uint64_t claim);
+
   void on_packet(int peer, const Packet& packet);
   void on_death(int peer, const std::exception_ptr& error);
 
@@ -92,6 +97,7 @@ class References {
   std::atomic<int64_t> borrowed_count_ = 0;
 
   std::mutex mutex_;
+  std::condition_variable answered_;
   std::vector<Pointer> dropped_;
   bool stopped_ = false;
   std::unordered_map<uint64_t, std::weak_ptr<Reference>> owned_;
