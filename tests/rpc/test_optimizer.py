@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import costep.checkpoint
 import costep.optim
 from costep import UsageError, autograd, rpc
 from costep.optim import DistributedOptimizer
@@ -301,7 +302,6 @@ def test_remote_module():
     assert [r.owner_name() for r in again.remote_parameters()] == [
         "worker1"
     ] * 2
-    assert len(list(parent.parameters())) == 2
     for refused in (module.parameters, parent.state_dict):
         with pytest.raises(UsageError, match="remote_parameters"):
             refused()
@@ -312,6 +312,19 @@ def test_remote_module():
         assert parent.half()[1].weight.dtype == torch.float16
     with pytest.raises(UsageError, match=r"nn\.Module"):
         rpc.RemoteModule("worker1", list)
+
+
+def test_a_parent_cannot_leave_a_remote_module_out(tmp_path):
+    module = rpc.RemoteModule("worker1", torch.nn.Linear, (2, 2))
+    parent = torch.nn.Sequential(torch.nn.Linear(2, 2), module)
+    for refused in (
+        lambda: torch.optim.SGD(parent.parameters()),
+        lambda: list(parent.buffers()),
+        lambda: rpc.rpc_sync(2, torch.nn.Module.zero_grad, (parent,)),
+        lambda: costep.checkpoint.save({"model": parent}, tmp_path),
+    ):
+        with pytest.raises(UsageError, match=r"'worker1'.* remote_parameters"):
+            refused()
 
 
 @pytest.mark.parametrize(

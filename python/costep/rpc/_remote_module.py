@@ -53,6 +53,32 @@ def _parse(remote_device: str) -> tuple[WorkerInfo, str]:
     return info, str(torch.device(device or "cpu"))
 
 
+def _refusal(worker: str) -> UsageError:
+    return UsageError(
+        f"a RemoteModule's parameters and state are on {worker!r}, out of "
+        "reach of its own methods and a parent's. Train its "
+        "remote_parameters() with a DistributedOptimizer, give it to a "
+        "checkpoint as an entry of its own, or use get_module_rref(); take a "
+        "parent's other parameters and state from its other children"
+    )
+
+
+class _Elsewhere(dict[str, Any]):
+    """The empty table of a RemoteModule's parameters or buffers.
+
+    A parent reads it directly, and would take it for all that there is.
+    """
+
+    def __init__(self, worker: str) -> None:
+        self.worker = worker
+
+    def items(self) -> NoReturn:
+        raise _refusal(self.worker)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Elsewhere, (self.worker,)
+
+
 class RemoteModule(torch.nn.Module):
     """Makes `module_cls(*args, **kwargs)` on a worker, and calls it there.
 
@@ -98,6 +124,7 @@ class RemoteModule(torch.nn.Module):
         super().__init__()
         self.module_rref, self.on = module, module.owner_name()
         self.device, self._cpp_name = device, cpp_name
+        self._parameters = self._buffers = _Elsewhere(self.on)
 
     def _forward_call(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         if self._cpp_name:
@@ -149,10 +176,7 @@ class RemoteModule(torch.nn.Module):
 
     # Each of these would act on the empty local shell, and seem to succeed.
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError(
-            f"this module's parameters and state are on {self.on!r}; use "
-            "remote_parameters(), or get_module_rref().rpc_sync()"
-        )
+        raise _refusal(self.on)
 
     parameters = named_parameters = buffers = named_buffers = _refuse
     state_dict = _load_from_state_dict = _refuse
