@@ -28,14 +28,14 @@ def train():
 
 def train_after_a_restart():
     """In the first attempt, rank 1 dies while rank 0 waits for it to join."""
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-        if os.environ["RANK"] == "1":
-            store = dist.TCPStore(
-                os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            )
-            while not any("costep" in key for key in store.list_keys()):
-                time.sleep(0.01)
-            os._exit(1)
+    is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if is_first and os.environ["RANK"] == "1":
+        store = dist.TCPStore(
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        )
+        while not any("costep" in key for key in store.list_keys()):
+            time.sleep(0.01)
+        os._exit(1)
     train()
 
 

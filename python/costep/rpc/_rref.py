@@ -69,7 +69,7 @@ class RRef(Generic[_T]):
 
         def start(args: Any, kwargs: Any, name: str) -> RRef[Any]:
             if name not in self._methods:
-                check = _look_up, (self, name), {}, None
+                check: tuple[Any, ...] = _look_up, (self, name), {}, None
                 current().call(owner, timeout, None, check).take()
                 self._methods |= {name}
             call = self, args, kwargs, name
