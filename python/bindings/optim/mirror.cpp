@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "costep/optim/gradients.h"
+
 namespace costep::python {
 namespace {
 
@@ -210,6 +212,7 @@ void Mirror::step_param(py::handle source, const py::dict& options,
   const at::Tensor weight = tensor_or_none(param, "a parameter");
   const at::Tensor gradient = tensor_or_none(grad, "a gradient");
   detail::check_param(weight, index);
+  detail::check_given_dtype(index, weight, gradient);
   const auto held = lock();
   reader_.read(options, single_, known_single_);
   if (!gradient.defined()) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "costep/error.h"
+#include "costep/optim/gradients.h"
 
 namespace costep::detail {
 namespace {
@@ -130,9 +131,11 @@ Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
   if (placement) {
     placement->require_local_update(*this);
   }
-  return plan_with(*this, groups, [&](std::size_t index, const at::Tensor&) {
-    return &grads[index];
-  });
+  return plan_with(*this, groups,
+                   [&](std::size_t index, const at::Tensor& param) {
+                     check_given_dtype(index, param, grads[index]);
+                     return &grads[index];
+                   });
 }
 
 void OptimizerCore::set_groups(std::vector<ParamGroup> next) {

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "costep/optim/inspect.h"
+#include "costep/optim/operands.h"
 
 namespace costep::detail {
 namespace {
@@ -32,6 +33,12 @@ namespace {
              : detached.coalesce();
 }
 
+[[gnu::noinline]] bool is_convertible(const at::Tensor& grad,
+                                      const at::Tensor& param) {
+  return grad.is_complex() == param.is_complex() &&
+         format_of(grad.scalar_type(), false).has_value();
+}
+
 }  // namespace
 
 void check_gradient(const char* rule, std::size_t index,
@@ -40,7 +47,8 @@ void check_gradient(const char* rule, std::size_t index,
     refuse(rule, ": the gradient of parameter ", index, " has shape ",
            grad.sizes(), ", but the parameter has ", param.sizes());
   }
-  if (grad.dtype() != param.dtype() || grad.device() != param.device()) {
+  if ((grad.dtype() != param.dtype() && !is_convertible(grad, param)) ||
+      grad.device() != param.device()) {
     refuse(rule, ": the gradient of parameter ", index, " is ",
            grad.scalar_type(), " on ", grad.device(), ", but the parameter is ",
            param.scalar_type(), " on ", param.device());
@@ -52,6 +60,19 @@ void check_gradient(const char* rule, std::size_t index,
   if (param.is_inference() && !c10::InferenceMode::is_enabled()) {
     refuse(rule, ": parameter ", index,
            " was created in inference mode, and cannot change outside it");
+  }
+}
+
+void check_given_dtype(std::size_t index, const at::Tensor& param,
+                       const at::Tensor& grad) {
+  if (!grad.defined() || grad.dtype() == param.dtype()) {
+    return;
+  }
+  if (!param.requires_grad() ||
+      param.grad_dtype().value_or(grad.scalar_type()) != grad.scalar_type()) {
+    refuse("the gradient of parameter ", index, " is ", grad.scalar_type(),
+           ", but the parameter is ", param.scalar_type(),
+           "; convert the gradient, or set the parameter's grad_dtype");
   }
 }
 

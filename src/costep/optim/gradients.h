@@ -13,6 +13,11 @@ namespace costep::detail {
 void check_gradient(const char* rule, std::size_t index,
                     const at::Tensor& param, const at::Tensor& grad);
 
+/// Refuses a gradient from elsewhere than `.grad` unless it has the dtype of
+/// its parameter, or one that the parameter's `grad_dtype` allows.
+void check_given_dtype(std::size_t index, const at::Tensor& param,
+                       const at::Tensor& grad);
+
 /// `grad` in a form that update_any() takes. Refuses a layout that the rule
 /// does not.
 at::Tensor usable_gradient(const ErasedRule& rule, std::size_t index,

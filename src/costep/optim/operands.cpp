@@ -123,7 +123,8 @@ at::Tensor staged(const at::Tensor& tensor) {
 void update_staged(const Kernels& kernels, const ErasedRule& rule,
                    const Tensors& tensors, const Progress& now, double scale) {
   for_each_slab(in_memory_order(tensors, tensors[1]), [&](const Tensors& slab) {
-    const Tensors dense = map(slab, staged);
+    Tensors dense = map(slab, staged);
+    dense[0] = dense[0].to(dense[1].scalar_type());
     const ParamState state = state_in(dense, rule);
     const kernels::Span span = *as_span({dense[1], dense[0], rule, state}, now);
     rule.update(kernels.isa,
@@ -172,8 +173,8 @@ void update_in_aten(const ErasedRule& rule, const Tensors& tensors,
       slots[k] = TensorNumber(widened(state.slots[k]).clone());
     }
   }
-  rule.update(now, value, TensorNumber(widened(tensors[0]).mul(scale)),
-              slots.data());
+  const at::Tensor grad = tensors[0].to(at::toOpMathType(param.scalar_type()));
+  rule.update(now, value, TensorNumber(widened(grad).mul(scale)), slots.data());
   for (int k = 0; k < kMaxSlots; ++k) {
     if (state.slots[k].defined()) {
       store(state.slots[k], slots[k]);
@@ -187,7 +188,13 @@ void update_in_aten(const ErasedRule& rule, const Tensors& tensors,
 
 void update_dense(const Kernels& kernels, const ErasedRule& rule,
                   const Tensors& tensors, const Progress& now, double scale) {
-  if (!kernels.aten && std::ranges::all_of(tensors, is_stageable)) {
+  // The kernels read a gradient in its parameter's dtype. Rounding it to half
+  // precision would lose what a wider `grad_dtype` is for.
+  const at::ScalarType dtype = tensors[1].scalar_type();
+  const bool has_kernel =
+      tensors[0].scalar_type() == dtype || at::toOpMathType(dtype) == dtype;
+  if (!kernels.aten && has_kernel &&
+      std::ranges::all_of(tensors, is_stageable)) {
     update_staged(kernels, rule, tensors, now, scale);
   } else {
     update_in_aten(rule, tensors, now, scale);
@@ -229,7 +236,8 @@ std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master) {
 std::optional<kernels::Span> as_span(const UpdateOperands& operands,
                                      const Progress& now) {
   const auto& [param, grad, rule, state] = operands;
-  if (!param.is_non_overlapping_and_dense() || !lies_like(grad, param)) {
+  if (!param.is_non_overlapping_and_dense() || grad.dtype() != param.dtype() ||
+      !lies_like(grad, param)) {
     return std::nullopt;
   }
   kernels::Span span{.size = param.numel() * (param.is_complex() ? 2 : 1),

@@ -57,6 +57,7 @@ double Optimizer::squared_grad_norm(at::TensorList grads) const {
   core_->for_each_param(
       [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
         if (grads[index].defined()) {
+          detail::check_given_dtype(index, param, grads[index]);
           detail::check_gradient(group.rule.erased().name, index, param,
                                  grads[index]);
           gradients.push_back({&group, grads[index], index});
