@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import costep
-from costep.optim import SGD, ZeroRedundancyOptimizer
+from costep.optim import SGD, AdamW, ZeroRedundancyOptimizer
 
 
 @pytest.mark.usefixtures("isa")
@@ -51,3 +51,32 @@ def test_zero_takes_a_gradient_of_another_dtype():
         assert_close(param, expected)
 
     costep.spawn(work, 2, threads=True)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("shift", [0, 1001])
+def test_parameters_that_share_memory_lose_no_update(shift):
+    size = 1 << 19
+    start, grads = torch.randn(size + shift), torch.randn(2, size)
+
+    def train(make):
+        memory = start.clone()
+        params = [memory[:size], memory[shift:].clone()]
+        optimizer = make(params, lr=0.1, weight_decay=0.5)
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer.step()
+        params[1].data = memory[shift:]
+        for _ in range(10):
+            optimizer.step()
+        return memory
+
+    assert_close(train(AdamW), train(torch.optim.AdamW))

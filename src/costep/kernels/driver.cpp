@@ -3,6 +3,8 @@
 #include <ATen/Parallel.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <algorithm>
+#include <deque>
 #include <numeric>
 #include <stdexcept>
 #include <vector>
@@ -68,6 +70,39 @@ void share_out(Format format, std::span<const Span> spans,
   tasks.run([&](std::size_t begin, std::size_t end) {
     work(std::span(tasks.pieces).subspan(begin, end - begin));
   });
+}
+
+bool any_overlap(Format format, std::span<const Span> spans) {
+  using Range = std::pair<std::uintptr_t, std::uintptr_t>;
+  const auto range_of = [bytes = param_bytes(format)](const Span& span) {
+    const auto start = reinterpret_cast<std::uintptr_t>(span.param);
+    return Range(start, start + static_cast<std::uintptr_t>(span.size * bytes));
+  };
+  if (spans.size() < 2) {
+    return false;
+  }
+  // Steps repeat their addresses, and comparing them is cheaper than sorting.
+  constexpr std::size_t kRemembered = 32;
+  thread_local std::deque<std::vector<Range>> disjoint;
+  if (std::ranges::any_of(disjoint, [&](const std::vector<Range>& known) {
+        return std::ranges::equal(known, spans, {}, {}, range_of);
+      })) {
+    return false;
+  }
+  std::vector<Range> ranges(spans.size());
+  std::ranges::transform(spans, ranges.begin(), range_of);
+  std::vector<Range> sorted = ranges;
+  std::erase_if(sorted,
+                [](const Range& range) { return range.first == range.second; });
+  std::ranges::sort(sorted);
+  if (std::ranges::adjacent_find(sorted, [](const Range& a, const Range& b) {
+        return a.second > b.first;
+      }) != sorted.end()) {
+    return true;
+  }
+  disjoint.push_front(std::move(ranges));
+  disjoint.resize(std::min(disjoint.size(), kRemembered));
+  return false;
 }
 
 double squared_norm(Isa isa, Format format, double scale,

@@ -14,6 +14,9 @@ namespace costep::kernels {
 void share_out(Format format, std::span<const Span> spans,
                c10::function_ref<void(std::span<const Span>)> work);
 
+/// Whether any two of the spans' parameters share memory.
+bool any_overlap(Format format, std::span<const Span> spans);
+
 /// The squared norm of `scale` times the spans' gradients. The bits depend on
 /// neither the number of threads nor the instruction set.
 double squared_norm(Isa isa, Format format, double scale,

@@ -1,5 +1,6 @@
 #include "costep/optim/step.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
@@ -244,17 +245,28 @@ void Step::update(const kernels::Verdict& verdict,
         {*entry.param, entry.grad, entry.group->rule.erased(), *entry.next},
         entry.now, scaling_of(*entry.group).factor(verdict));
   }
-  for (const Batch& batch : batches_) {
+  const auto launch = [&](const Batch& batch) {
     const kernels::Scaling scaling = scaling_of(*batch.group);
     if (!batch.device.is_cpu()) {
       update_on_gpu(batch, {scaling, verdict, on_device});
-      continue;
+      return;
     }
     kernels::share_out(
         batch.format, batch.spans, [&](std::span<const kernels::Span> share) {
           batch.group->rule.erased().update(kernels_.isa, batch.format,
                                             scaling.factor(verdict), share);
         });
+  };
+  for (const Batch& batch : batches_) {
+    const bool serial = batch.device.is_cpu() && at::get_num_threads() == 1;
+    if (serial || !kernels::any_overlap(batch.format, batch.spans)) {
+      launch(batch);
+      continue;
+    }
+    // Threads would race on shared memory, so its parameters take turns.
+    for (const kernels::Span& span : batch.spans) {
+      launch({batch.group, batch.format, batch.device, {span}});
+    }
   }
 }
 
