@@ -32,6 +32,17 @@ TEST(InBackward, EqualsStepsOnAccumulatedGradients) {
   }
 }
 
+TEST(InBackward, SurvivesUserHooksAndAChangeOfDtype) {
+  const at::Tensor param = random_params(at::kFloat)[0];
+  const at::Tensor expected = param.detach().to(at::kDouble) * 0.5;
+  Optimizer optimizer({param}, SGD{.lr = 0.125});
+  apply_optimizer_in_backward(optimizer);
+  param.register_hook([](const at::Tensor& grad) { return grad * 2; });
+  param.set_data(param.detach().to(at::kDouble));
+  param.square().sum().backward();
+  EXPECT_TRUE(close({param}, {expected}, 1e-12));
+}
+
 TEST(InBackward, EndsWithRemovalOrWithTheOptimizer) {
   const Tensors params = random_params();
   const Tensors before = clones_of(params);

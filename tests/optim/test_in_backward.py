@@ -236,3 +236,20 @@ def test_torchs_data_parallel_is_refused(
         assert_same_weights(model, before)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_user_hooks_and_a_change_of_dtype(apply, hooks_first):
+    ours, theirs = (model.float() for model in twins())
+    apply(torch.optim.SGD, ours.parameters(), {"lr": 0.1})
+    for model in (ours, theirs):
+        if not hooks_first:
+            model.double()
+        for param in model.parameters():
+            param.register_hook(lambda grad: 2 * grad)
+        model.double()
+    x = batch()
+    for model in (ours, theirs):
+        model(x).square().sum().backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.1).step()
+    assert_close(ours.state_dict(), theirs.state_dict())

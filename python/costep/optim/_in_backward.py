@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from costep.optim._functional import require_twin
-from costep.optim._optimizer import Optimizer
+from costep.optim._optimizer import Optimizer, params_of
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,11 @@ def apply_optimizer_in_backward(
     >>> handle.remove()
     """
     optimizer = require_twin(optimizer_class)(params, **optimizer_kwargs)
+    # A tensor's first register_hook() drops its other hooks, among them the one
+    # that follows a change of dtype. So that first call is made here.
+    for param in params_of(optimizer):
+        if param.requires_grad:
+            param.register_hook(lambda _: None).remove()
     optimizer._mirror.enter_backward(
         optimizer, accumulation_steps, bool(register_hook)
     )

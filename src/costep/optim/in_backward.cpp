@@ -1,8 +1,13 @@
 #include "costep/optim/in_backward.h"
 
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
 #include <algorithm>
 #include <atomic>
+#include <iterator>
 #include <optional>
+#include <utility>
 
 #include "costep/error.h"
 #include "costep/optim/applied.h"
@@ -136,6 +141,15 @@ class InBackward final : public Placement,
   bool updating_ = false;                 // in the present pass
 };
 
+/// A tensor's first register_hook() drops its other hooks, among them the one
+/// by which a watch follows a change of dtype. So that first call is made here.
+void prepare_for_user_hooks(const at::Tensor& param) {
+  auto& hooks = torch::autograd::impl::hooks(param);
+  auto others = std::exchange(hooks, {});
+  param.remove_hook(param.register_hook([](const at::Tensor&) {}));
+  std::ranges::move(others, std::back_inserter(hooks));
+}
+
 }  // namespace
 
 void refuse_clipping(std::span<const ParamGroup> groups) {
@@ -171,6 +185,11 @@ void place_in_backward(const Applied& applied) {
 
 void apply_optimizer_in_backward(Optimizer& optimizer,
                                  const InBackwardOptions& options) {
+  for (const at::Tensor& param : optimizer.parameters()) {
+    if (param.requires_grad()) {
+      detail::prepare_for_user_hooks(param);
+    }
+  }
   detail::place_in_backward({optimizer.core(), options, {}});
 }
 
