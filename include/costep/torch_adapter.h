@@ -9,7 +9,7 @@
 namespace costep {
 
 /// Shows an Optimizer to LibTorch's learning-rate schedulers, which see the
-/// groups that it has now. It must outlive the adapter, and not be moved.
+/// groups that it has now. The adapter keeps it alive, wherever it is moved.
 ///
 ///     TorchAdapter adapter(optimizer);
 ///     torch::optim::StepLR scheduler(adapter, 30, 0.1);
@@ -18,7 +18,7 @@ class TorchAdapter final : public torch::optim::Optimizer {
   explicit TorchAdapter(costep::Optimizer& optimizer)
       : Optimizer(std::vector<torch::optim::OptimizerParamGroup>{},
                   std::make_unique<Rate>(optimizer, 0)),
-        optimizer_(&optimizer) {
+        optimizer_(optimizer.alias()) {
     for (const ParamGroup& group : optimizer.param_groups()) {
       param_groups_.emplace_back(
           group.params,
@@ -27,7 +27,7 @@ class TorchAdapter final : public torch::optim::Optimizer {
   }
 
   at::Tensor step(LossClosure closure = nullptr) override {
-    return optimizer_->step(closure ? closure : [] { return at::Tensor(); });
+    return optimizer_.step(closure ? closure : [] { return at::Tensor(); });
   }
 
   void save(torch::serialize::OutputArchive&) const override { no_state(); }
@@ -43,8 +43,9 @@ class TorchAdapter final : public torch::optim::Optimizer {
   /// The options of a group, as far as a scheduler needs them.
   class Rate final : public torch::optim::OptimizerOptions {
    public:
-    Rate(costep::Optimizer& optimizer, std::size_t group)
-        : optimizer_(&optimizer), group_(group) {}
+    Rate(const costep::Optimizer& optimizer, std::size_t group)
+        : optimizer_(std::make_shared<costep::Optimizer>(optimizer.alias())),
+          group_(group) {}
 
     double get_lr() const override { return optimizer_->lr(group_); }
     void set_lr(double lr) override {
@@ -55,11 +56,11 @@ class TorchAdapter final : public torch::optim::Optimizer {
     }
 
    private:
-    costep::Optimizer* optimizer_;
+    std::shared_ptr<costep::Optimizer> optimizer_;
     std::size_t group_;
   };
 
-  costep::Optimizer* optimizer_;
+  costep::Optimizer optimizer_;
 };
 
 }  // namespace costep

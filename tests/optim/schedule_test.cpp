@@ -61,6 +61,25 @@ TEST(LrScheduler, DrivesALibTorchOptimizer) {
   EXPECT_EQ(stock.param_groups()[0].options().get_lr(), 0.5);
 }
 
+TEST(TorchAdapter, FollowsAnOptimizerThatMoves) {
+  const Tensors params = random_params();
+  const at::Tensor before = params[0].detach().clone();
+  auto first = std::make_unique<Optimizer>(params, SGD{.lr = 1});
+  TorchAdapter adapter(*first);
+  const Optimizer second = std::move(*first);
+  EXPECT_THAT([&] { first->step(); }, refuses("moved from"));
+  EXPECT_THAT([&] { first->zero_grad(); }, refuses("moved from"));
+  EXPECT_THAT([&] { first->state_dict(); }, refuses("moved from"));
+  EXPECT_THAT([&] { TorchAdapter{*first}; }, refuses("moved from"));
+  first.reset();
+
+  adapter.param_groups()[0].options().set_lr(0.5);
+  EXPECT_EQ(second.lr(), 0.5);
+  params[0].sum().backward();
+  adapter.step();
+  EXPECT_TRUE(close({params[0]}, {before - 0.5}, 1e-12));
+}
+
 TEST(TorchAdapter, ServesLibTorchSchedulers) {
   const Tensors params = random_params();
   Optimizer optimizer(

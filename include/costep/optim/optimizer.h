@@ -48,6 +48,7 @@ class Optimizer {
   /// An optimizer of several groups, whose rules may differ.
   explicit Optimizer(std::vector<ParamGroup> groups);
 
+  /// Wrappers and schedulers follow a move. Using what is left behind throws.
   Optimizer(Optimizer&&) noexcept = default;
   Optimizer& operator=(Optimizer&&) noexcept = default;
 
@@ -101,10 +102,10 @@ class Optimizer {
   void consolidate_state_dict(std::optional<int> to = std::nullopt);
 
   /// For placements.
-  const std::shared_ptr<detail::OptimizerCore>& core() const { return core_; }
+  const std::shared_ptr<detail::OptimizerCore>& core() const;
 
   /// For wrappers: a second handle to this optimizer, which keeps it alive.
-  Optimizer alias() const { return *this; }
+  Optimizer alias() const;
 
  private:
   Optimizer(const Optimizer&) = default;

@@ -30,8 +30,21 @@ Optimizer::Optimizer(std::vector<ParamGroup> groups)
   core_->set_groups(std::move(groups));
 }
 
+const std::shared_ptr<detail::OptimizerCore>& Optimizer::core() const {
+  if (!core_) {
+    detail::refuse(
+        "this Optimizer has been moved from; use the one that it was moved to");
+  }
+  return core_;
+}
+
+Optimizer Optimizer::alias() const {
+  core();
+  return *this;
+}
+
 StepResult Optimizer::step(const StepOptions& options) {
-  return core_->step(options);
+  return core()->step(options);
 }
 
 at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
@@ -46,12 +59,12 @@ at::Tensor Optimizer::step(const std::function<at::Tensor()>& closure) {
 
 StepResult Optimizer::apply_gradients(at::TensorList grads,
                                       const StepOptions& options) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   return core_->plan({grads.data(), grads.size()}).run(options);
 }
 
 double Optimizer::squared_grad_norm(at::TensorList grads) const {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   core_->check_count(grads.size());
   std::vector<detail::Gradient> gradients;
   core_->for_each_param(
@@ -67,7 +80,7 @@ double Optimizer::squared_grad_norm(at::TensorList grads) const {
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   if (core_->placement) {
     core_->placement->forget_gradients(*core_);
   }
@@ -78,7 +91,7 @@ void Optimizer::zero_grad(bool set_to_none) {
 }
 
 void Optimizer::add_param_group(ParamGroup group) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   std::vector<ParamGroup> groups = core_->groups;
   groups.push_back(std::move(group));
   core_->set_groups(std::move(groups));
@@ -86,27 +99,27 @@ void Optimizer::add_param_group(ParamGroup group) {
 
 // NOLINTNEXTLINE(readability-const-return-type)
 const std::vector<ParamGroup> Optimizer::param_groups() const {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   return core_->groups;
 }
 
 std::vector<at::Tensor> Optimizer::parameters() const {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   return detail::params_of(core_->groups);
 }
 
 void Optimizer::set_options(std::size_t group, const OptionMap& changes) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   group_at(*core_, group).set_options(changes);
 }
 
 double Optimizer::lr(std::size_t group) const {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   return group_at(*core_, group).rule.lr();
 }
 
 void Optimizer::set_lr(double lr) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   std::vector<AnyRule> rules;
   for (const ParamGroup& group : core_->groups) {
     rules.push_back(group.rule.with({{"lr", lr}}));
@@ -117,7 +130,7 @@ void Optimizer::set_lr(double lr) {
 }
 
 OptimizerState Optimizer::state_dict() const {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   core_->require_whole_state();
   OptimizerState saved;
   auto state = core_->states.begin();
@@ -136,7 +149,7 @@ OptimizerState Optimizer::state_dict() const {
 }
 
 void Optimizer::load_state_dict(const OptimizerState& saved) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   std::vector<ParamGroup> groups = core_->groups;
   if (saved.param_groups.size() != groups.size()) {
     detail::refuse("the saved state has ", saved.param_groups.size(),
@@ -166,7 +179,7 @@ void Optimizer::load_state_dict(const OptimizerState& saved) {
 }
 
 void Optimizer::consolidate_state_dict(std::optional<int> to) {
-  const std::scoped_lock lock(core_->mutex);
+  const std::scoped_lock lock(core()->mutex);
   if (core_->placement) {
     core_->placement->consolidate(*core_, to);
   }
