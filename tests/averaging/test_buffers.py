@@ -90,3 +90,21 @@ def test_an_averager_without_extras_is_told_the_remedy(wrap):
         post_local_sgd(ddp, inner, Idle(), average_buffers=False)
 
     on_ranks(1, work)
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_constant_elements_of_a_buffer_are_untouched(dtype):
+    limits = torch.finfo(dtype)
+    same = [limits.min, limits.max, -torch.inf, *(k / 7 for k in range(99))]
+
+    def work(rank):
+        model = nn.Linear(1, 1)
+        mask = torch.tensor([*same, 3 * rank**2], dtype=dtype)
+        model.register_buffer("mask", mask)
+        inner = costep.optim.SGD(model.parameters())
+        averager = PeriodicModelAverager(1)
+        PostLocalSGDOptimizer(inner, averager, buffers=model).step()
+        assert_identical(model.mask, torch.tensor([*same, 5], dtype=dtype))
+
+    on_ranks(3, work)

@@ -158,6 +158,7 @@ void average_together(const Group& group, const std::string& occasion,
   NamedTensors others = agree_on_tensors(group, occasion, tensors,
                                          extras.value_or(NamedTensors()));
   drop_constants(group, others);
+  std::vector<at::Tensor> bounded;
   for (const auto& [name, tensor] : others) {
     if (tensor.layout() == at::kStrided &&
         at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
@@ -166,7 +167,13 @@ void average_together(const Group& group, const std::string& occasion,
              "elements share memory; clone it, or leave it out");
     }
     all.push_back(tensor);
+    // Moments hold no constants, and are too large to send three times.
+    if (tensor.layout() == at::kStrided &&
+        name.find(kOfParameter) == std::string::npos) {
+      bounded.push_back(tensor);
+    }
   }
+  const Bounds bounds(group, bounded);
   const bool shared = group.shares_memory() &&
                       std::ranges::all_of(all, [](const at::Tensor& tensor) {
                         return !tensor.defined() || tensor.is_cpu();
@@ -184,6 +191,7 @@ void average_together(const Group& group, const std::string& occasion,
     }
     group.all_reduce_coalesced(packed, ReduceOp::kAvg);
   }
+  bounds.enforce();
 }
 
 }  // namespace detail

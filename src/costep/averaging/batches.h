@@ -6,6 +6,9 @@
 
 namespace costep::detail {
 
+/// In the name of each of an optimizer's moments: "exp_avg of parameter 3".
+inline constexpr const char* kOfParameter = " of parameter ";
+
 /// `params`, with the frozen and the repeated ones made undefined.
 std::vector<at::Tensor> trainable(at::TensorList params);
 

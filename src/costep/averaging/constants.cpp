@@ -1,16 +1,24 @@
 #include "costep/averaging/constants.h"
 
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/hash.h>
 
 #include <limits>
 #include <string_view>
+
+#include "costep/averaging/batches.h"
 
 namespace costep::detail {
 namespace {
 
 /// Most tensors that differ do so at once, and so are never read whole.
 constexpr std::int64_t kGlimpse = 256;
+
+/// Bounds the packed copy of one call.
+constexpr std::int64_t kBoundsBatch = 8 << 20;
 
 /// A hash of the first `count` elements.
 std::size_t hash_of_values(const at::Tensor& tensor, std::int64_t count) {
@@ -54,6 +62,30 @@ void drop_constants(const Group& group, NamedTensors& tensors) {
   keep_alike(group, constants, std::numeric_limits<std::int64_t>::max());
   for (const auto& [name, tensor] : constants) {
     tensors.erase(name);
+  }
+}
+
+Bounds::Bounds(const Group& group, at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    // As in a collective, the write will be hidden from autograd.
+    const at::Tensor data = tensor.variable_data();
+    values_.push_back(data.is_complex() ? at::view_as_real(data) : data);
+    bounds_.push_back(at::stack({values_.back(), values_.back().neg()}));
+  }
+  for (const auto& batch : batches_of(bounds_, kBoundsBatch)) {
+    std::vector<at::Tensor> packed;
+    packed.reserve(batch.size());
+    for (const std::size_t i : batch) {
+      packed.push_back(bounds_[i]);
+    }
+    group.all_reduce_coalesced(packed, ReduceOp::kMax);
+  }
+}
+
+void Bounds::enforce() const {
+  const c10::InferenceMode writes_any_tensor;
+  for (std::size_t i = 0; i < values_.size(); ++i) {
+    values_[i].clamp_(bounds_[i][1].neg(), bounds_[i][0]);
   }
 }
 

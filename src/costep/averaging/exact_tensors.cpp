@@ -3,6 +3,8 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/where.h>
 
+#include "costep/averaging/batches.h"
+
 namespace costep::detail {
 namespace {
 
@@ -85,7 +87,7 @@ void average_exactly(OptimizerCore& core, bool with_moments, Average average) {
       const ParamState slots{.slots = with_moments ? state.slots
                                                    : ParamState().slots};
       for (const auto& [name, tensor] : slots.named(group.rule.erased())) {
-        moments.emplace(c10::str(name, " of parameter ", index), tensor);
+        moments.emplace(c10::str(name, kOfParameter, index), tensor);
       }
     });
   }
