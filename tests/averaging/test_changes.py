@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.model_averaging import averagers
 
 from costep.averaging import (
     DiLoCoAverager,
@@ -15,6 +16,7 @@ from costep.averaging import (
 )
 from costep.optim import PostLocalSGDOptimizer
 from tests.averaging.support import (
+    assert_identical,
     assert_same,
     loss_at,
     make_model,
@@ -137,3 +139,23 @@ def test_a_pending_change_spares_a_frozen_parameter(compression):
         assert not torch.equal(weights(model[0]), before)
 
     on_ranks(2, work)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [PeriodicModelAverager, DiLoCoAverager, averagers.PeriodicModelAverager],
+)
+def test_synchronize_averages_what_was_frozen_in_mid_period(kind):
+    def work(rank):
+        model = make_model()
+        never = weights(model[3].requires_grad_(False))
+        optimizer = local_sgd(model.parameters(), kind(4))
+        train(model, optimizer, range(3))
+        model[0].requires_grad_(False)
+        before = train(model, optimizer, range(3, 6))[-1]
+        optimizer.synchronize()
+        assert_identical(weights(model[3]), never)
+        return before, weights(model)
+
+    before, after = zip(*on_ranks(3, work), strict=True)
+    assert_same(after, [sum(before) / 3] * 3)

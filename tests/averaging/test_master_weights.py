@@ -83,4 +83,4 @@ def test_assigned_frozen_and_never_updated_parameters():
             optimizer.synchronize()
         return assigned.item(), frozen.item(), rare.item()
 
-    assert on_ranks(2, work) == [(3, 0.5, 0.75), (3, 1, 0.75)]
+    assert on_ranks(2, work) == [(3, 0.75, 0.75)] * 2

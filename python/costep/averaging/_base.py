@@ -80,8 +80,17 @@ class ModelAverager(ABC):
         return True
 
     def synchronize(self, params: Params, extras: Extras = None) -> None:
-        """Average over all ranks now. This does not count as a step."""
-        average_parameters(params, self.process_group, extras)
+        """Average over all ranks now, frozen parameters that differ included.
+
+        This does not count as a step.
+        """
+        tensors = flatten(params)
+        frozen = {
+            f"frozen parameter {index}": tensor
+            for index, tensor in enumerate(tensors)
+            if not tensor.requires_grad
+        }
+        average_parameters(tensors, self.process_group, frozen | (extras or {}))
 
     def state_dict(self) -> dict[str, Any]:
         """What this rank needs to resume: "step", and any more."""

@@ -66,7 +66,15 @@ void ModelAverager::average_parameters(at::TensorList params,
 void ModelAverager::synchronize(at::TensorList params,
                                 const ExtraTensors& extras) {
   wait();
-  costep::average_parameters(params, group_, extras);
+  // A frozen parameter may have been trained since the last averaging. As an
+  // extra it is averaged only if the ranks differ.
+  NamedTensors others = extras.value_or(NamedTensors());
+  for (std::size_t i = 0; i < params.size(); ++i) {
+    if (params[i].defined() && !params[i].requires_grad()) {
+      others.emplace(c10::str("frozen parameter ", i), params[i]);
+    }
+  }
+  costep::average_parameters(params, group_, others);
 }
 
 void ModelAverager::set_steps(std::int64_t steps) {
