@@ -4,15 +4,20 @@
 
 #include "bindings/backward_errors.h"
 #include "bindings/optim/mirror.h"
+#include "bindings/optim/own_parts.h"
 #include "costep/optim/applied.h"
 
 namespace costep::python {
 namespace {
 
-/// Runs `update` without the GIL, between a pull and a publication.
-StepResult run_step(Mirror& mirror, py::handle source, const auto& update) {
+/// Runs `prepare`, and then `update` without the GIL, between a pull and a
+/// publication.
+StepResult run_step(
+    Mirror& mirror, py::handle source, const auto& update,
+    c10::function_ref<void()> prepare = [] {}) {
   const auto lock = mirror.lock();
   mirror.pull(source);
+  prepare();
   StepResult result;
   {
     const py::gil_scoped_release released;
@@ -26,14 +31,15 @@ StepResult run_step(Mirror& mirror, py::handle source, const auto& update) {
 StepResult step(Mirror& mirror, py::handle source,
                 std::optional<double> loss_scale, py::handle scaler_scale,
                 py::handle found_inf) {
-  const StepOptions options{
+  StepOptions options{
       .loss_scale = loss_scale,
       .scaler_scale = tensor_or_none(scaler_scale, "grad_scale"),
       .found_inf = tensor_or_none(found_inf, "found_inf"),
       .non_blocking = true};
-  return run_step(mirror, source, [&](Optimizer& optimizer) {
-    return optimizer.step(options);
-  });
+  return run_step(
+      mirror, source,
+      [&](Optimizer& optimizer) { return optimizer.step(options); },
+      [&] { clip_across_ranks(mirror, source, {}, options); });
 }
 
 StepResult apply_gradients(Mirror& mirror, py::handle source,
@@ -42,9 +48,16 @@ StepResult apply_gradients(Mirror& mirror, py::handle source,
   for (const py::handle grad : gradients) {
     grads.push_back(tensor_or_none(grad, "a gradient"));
   }
-  return run_step(mirror, source, [&](Optimizer& optimizer) {
-    return optimizer.apply_gradients(grads, {.non_blocking = true});
-  });
+  StepOptions options{.non_blocking = true};
+  return run_step(
+      mirror, source,
+      [&](Optimizer& optimizer) {
+        return optimizer.apply_gradients(grads, options);
+      },
+      [&] {
+        mirror.core().check_count(grads.size());
+        clip_across_ranks(mirror, source, grads, options);
+      });
 }
 
 void zero_grad(Mirror& mirror, py::handle source, bool set_to_none) {

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 
 from costep import _optim
 from costep._errors import UsageError
+from costep.optim._own_parts import AddUp, norm_across_ranks
 
 _Loss = TypeVar("_Loss")
 
@@ -43,7 +44,14 @@ class Optimizer(torch.optim.Optimizer):
       set it, and leaves `.grad` as it is.
     - `master_weights` keeps the state, and a copy of each float16 or bfloat16
       parameter, in float32.
+
+    Attributes:
+        grad_norm_group: The process group whose ranks each hold a part of the
+            model, as in a pipeline or under FSDP. `max_grad_norm` then clips by
+            the norm over all parts, and all of those ranks must step together.
     """
+
+    grad_norm_group: Any = None
 
     _rule: ClassVar[str]
     _result = _optim.Result()
@@ -104,6 +112,11 @@ class Optimizer(torch.optim.Optimizer):
     def grad_norm(self) -> float | None:
         """The norm before clipping in the last step. It may wait for a GPU."""
         return self._result.wait()[0]
+
+    def _norm_across_ranks(self, first_part: int | None) -> AddUp | None:
+        devices = (p.device for g in self.param_groups for p in g["params"])
+        device = next(devices, torch.device("cpu"))
+        return norm_across_ranks(self.grad_norm_group, first_part, device)
 
     @property
     def _skipped(self) -> bool:

@@ -46,6 +46,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
     param_groups = _of_inner("param_groups")
     state = _of_inner("state")
     defaults = _of_inner("defaults")
+    grad_norm_group = _of_inner("grad_norm_group")
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

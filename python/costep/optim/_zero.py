@@ -112,6 +112,15 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         return getattr(self.optim, "grad_norm", None)
 
     @property
+    def grad_norm_group(self) -> Any:
+        """That of `optim`: the ranks over whose parts the norm is taken."""
+        return getattr(self.optim, "grad_norm_group", None)
+
+    @grad_norm_group.setter
+    def grad_norm_group(self, group: Any) -> None:
+        vars(self.optim)["grad_norm_group"] = group
+
+    @property
     def _step_supports_amp_scaling(self) -> bool:
         return getattr(self._parts, "_step_supports_amp_scaling", False)
 
