@@ -93,25 +93,30 @@ class Clipped(lightning.LightningModule):
         return self.weight * (1e38 if self.overflows and batch == 1 else 8)
 
     def configure_optimizers(self):
-        inner = costep.optim.SGD(self.parameters(), lr=1)
+        inner = costep.optim.SGD(self.parameters(), lr=1, max_grad_norm=0.5)
         return PostLocalSGDOptimizer(inner, PeriodicModelAverager(2))
 
 
 @pytest.mark.parametrize("scales", [False, True])
 def test_lightning_clips_in_mixed_precision(scales):
-    def clip(rank):
+    def make_trainer(**options):
         precision = lightning.pytorch.plugins.MixedPrecision(
             "16-mixed" if scales else "bf16-mixed",
             "cpu",
             torch.amp.GradScaler("cpu") if scales else None,
         )
-        trainer = lightning.Trainer(
+        return lightning.Trainer(
             accelerator="cpu",
             plugins=precision,
-            gradient_clip_val=0.5,
             max_epochs=1,
             barebones=True,
+            **options,
         )
+
+    def clip(rank):
+        with pytest.raises(RuntimeError, match="not allow for gradient clip"):
+            make_trainer(gradient_clip_val=0.5).fit(Clipped(False), range(4))
+        trainer = make_trainer()
         module = Clipped(overflows=scales)
         trainer.fit(module, range(4))
         assert module.weight.item() == pytest.approx(-1.5 if scales else -2)

@@ -1,7 +1,6 @@
 """An optimizer that steps locally, and averages the model on a schedule."""
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -48,14 +47,9 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
     defaults = _of_inner("defaults")
     grad_norm_group = _of_inner("grad_norm_group")
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # GradScaler must call step() even after an overflow, which may be this
-        # rank's alone. Lightning reads the same flag as "must not be unscaled
-        # first" and refuses to clip, which holds only if it does for `optim`.
-        if sys._getframe(1).f_code.co_name == "_optimizer_handles_unscaling":
-            return getattr(self.optim, "_step_supports_amp_scaling", False)
-        return True
+    # GradScaler must call step() even after an overflow, which may be this
+    # rank's alone.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
