@@ -1,7 +1,5 @@
 """Runs whose optimizers, schedules or weights change on the way."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -41,14 +39,27 @@ def set_up(ddp, params):
 
 
 @pytest.mark.parametrize("part", [slice(1), slice(1, None)])
-def test_parameters_that_nothing_averages_are_reported_once(wrap, part):
+def test_parameters_that_nothing_averages_are_refused(wrap, part):
     def work(rank):
         ddp = wrap(make_model())
-        train(ddp, set_up(ddp, ddp.module[part].parameters()), range(3))
+        optimizer = set_up(ddp, ddp.module[part].parameters())
+        train(ddp, optimizer, range(1))
+        with pytest.raises(Exception, match="no PostLocalSGDOptimizer"):
+            train(ddp, optimizer, range(1, 2))
+        return weights(ddp)
 
-    with pytest.warns(UserWarning, match="no PostLocalSGDOptimizer") as caught:
-        on_ranks(1, work)
-    assert sum("belong to no" in str(w.message) for w in caught) == 1
+    assert_identical(*on_ranks(2, work))
+
+
+def test_a_group_may_join_during_the_warm_up(wrap):
+    def work(rank):
+        ddp = wrap(make_model())
+        optimizer = set_up(ddp, ddp.module[:1].parameters())
+        train(ddp, optimizer, range(1))
+        optimizer.add_param_group({"params": ddp.module[1:].parameters()})
+        return train(ddp, optimizer, range(1, 4))[-1]
+
+    assert_identical(*on_ranks(2, work))
 
 
 def test_two_wrapped_optimizers_equal_one(wrap):
@@ -66,9 +77,7 @@ def test_two_wrapped_optimizers_equal_one(wrap):
             second.step()
         assert_same(weights(ddp), weights(whole))
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*belong to no")
-        on_ranks(2, work)
+    on_ranks(2, work)
 
 
 @pytest.mark.parametrize(

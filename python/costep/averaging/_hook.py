@@ -1,6 +1,5 @@
 """The gradient hook of post-local SGD, for costep's DDP and PyTorch's."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from costep import _averaging, _comm, _groups
+from costep._errors import UsageError
 from costep.averaging._averagers import integer
 from costep.optim._post_local_registry import registry
 
@@ -39,9 +39,9 @@ class PostLocalSGDState:
         self.post_local_gradient_allreduce = post_local_gradient_allreduce
         self._averager: Any = None
         self._number = 0  # of the optimizer whose averager that is
-        self._searched: dict[int, int] = {}  # the registry's count, by bucket
-        self._orphans: dict[int, list[tuple[int, ...]]] = {}  # shapes, likewise
-        self._warned = False
+        # By bucket: the registry's count, and the ids of the parameters.
+        self._searched: dict[int, tuple[int, list[int]]] = {}
+        self._orphans: dict[int, list[torch.Tensor]] = {}  # in no optimizer
         # A trainer may take the state before it starts the ranks.
         if dist.is_initialized():
             self.iter = 0
@@ -90,30 +90,37 @@ class PostLocalSGDState:
         self._averager = averager
 
     def _search(self, bucket: dist.GradBucket) -> None:
-        """Looks for the bucket's optimizers, unless none is new since."""
-        count = registry.count
-        if self._searched.get(bucket.index()) == count:
-            return
+        """Looks for the bucket's optimizers, unless nothing is new since."""
         params = bucket.parameters()
+        known = (registry.count, list(map(id, params)))
+        if self._searched.get(bucket.index()) == known:
+            return
         averagers, orphans = registry.averagers_of(params)
         for number, averager in sorted(averagers.items()):
             if number > self._number:
                 self._follow(averager)
                 self._number = number
-        self._searched[bucket.index()] = count
-        self._orphans[bucket.index()] = [
-            tuple(param.shape) for param in params if id(param) in orphans
-        ]
-        shapes = [shape for own in self._orphans.values() for shape in own]
-        if bucket.is_last() and shapes and self._number and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"trainable parameters, one of shape {shapes[0]}, belong to no "
-                "PostLocalSGDOptimizer, so after the warm-up nothing averages "
-                "them over all ranks; wrap each optimizer in one, with an "
-                "averager of its own, or freeze what is not trained",
-                stacklevel=1,
-            )
+        self._searched[bucket.index()] = known
+        self._orphans[bucket.index()] = [p for p in params if id(p) in orphans]
+
+    def _refuse_orphans(self, buckets: int) -> None:
+        """After the warm-up, only an optimizer's averager joins the ranks."""
+        params = [p for i in range(buckets) for p in self._orphans.get(i, ())]
+        if not (params and self._number):
+            return
+        if self.iter < self.start_localSGD_iter:
+            return
+        _, orphans = registry.averagers_of(params)  # a group may have joined
+        for param in params:
+            if id(param) in orphans and param.requires_grad:
+                raise UsageError(
+                    f"a trainable parameter of shape {tuple(param.shape)} "
+                    "belongs to no PostLocalSGDOptimizer, so nothing would "
+                    "average it over all ranks; wrap each optimizer in one, "
+                    "with an averager of its own, or freeze what is not trained"
+                )
+        if not orphans:
+            self._orphans.clear()
 
 
 def post_localSGD_hook(  # noqa: N802
@@ -121,6 +128,8 @@ def post_localSGD_hook(  # noqa: N802
 ) -> torch.futures.Future[torch.Tensor]:
     """Pass this and a `PostLocalSGDState` to `register_comm_hook`."""
     state._search(bucket)
+    if bucket.is_last():
+        state._refuse_orphans(bucket.index() + 1)
     buffer = bucket.buffer()
     work = state._current().start_bucket(state._group, buffer, bucket.is_last())
     if work is not None:
