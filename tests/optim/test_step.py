@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.testing import assert_close
 
+import costep
 from costep.optim import SGD, Adam
 
 
@@ -62,3 +64,19 @@ def test_the_profiler_sees_a_step():
         optimizer.step()
     names = [event.name for event in profile.function_events]
     assert "Optimizer.step#SGD.step" in names
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "NAdam", "Rprop"])
+def test_pytorchs_state_dict_function_takes_no_step(name):
+    model = torch.nn.Linear(3, 2).double()
+    model.bias.requires_grad_(False)
+    twin = model.weight.detach().clone()
+    optimizer = getattr(costep.optim, name)(model.parameters(), lr=0.1)
+    reference = getattr(torch.optim, name)([twin], lr=0.1)
+    saved = get_optimizer_state_dict(model, optimizer)
+    assert list(saved["state"]) == ([] if name == "SGD" else ["weight"])
+    for _ in range(2):
+        model.weight.grad = twin.grad = twin.sin()
+        optimizer.step()
+        reference.step()
+    assert_close(model.weight, twin)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -19,6 +20,7 @@ from torch.optim.optimizer import (
 from costep import _optim
 from costep._errors import UsageError
 from costep.optim._own_parts import AddUp, norm_across_ranks
+from costep.optim._torch_state_dict import spare_our_optimizers
 
 _Loss = TypeVar("_Loss")
 
@@ -90,7 +92,20 @@ class Optimizer(torch.optim.Optimizer):
 
     @cached_property
     def _mirror(self) -> _optim.Mirror:
+        spare_our_optimizers()
         return _optim.Mirror(self._rule)
+
+    def _create_state(self, _of_another: object) -> None:
+        """If there is no state, make that which a first step starts from."""
+        if self.state:
+            return
+        groups = [
+            group | {"params": [p for p in group["params"] if p.requires_grad]}
+            for group in self.param_groups
+        ]
+        trainable = SimpleNamespace(param_groups=groups, state={})
+        _optim.Mirror(self._rule).create_state(trainable)
+        self.state.update(trainable.state)
 
     @property
     def state(self) -> Any:

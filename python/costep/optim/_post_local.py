@@ -18,6 +18,9 @@ from costep.optim._post_local_tensors import (
     moments_by_name,
 )
 from costep.optim._scaling import handed_on, scaling_of
+from costep.optim._torch_state_dict import spare_our_optimizers
+
+_IN_GROUP = "local_sgd"
 
 
 def _of_inner(name: str) -> Any:
@@ -86,6 +89,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         self._require_local_update()
         self.__setstate__({})  # the base class's tables of hooks
         registry.add(self)
+        spare_our_optimizers()
 
     def __repr__(self) -> str:
         return repr(self.optim)
@@ -127,14 +131,20 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         """This rank's state: that of `optim`, with the averager's "step".
 
-        Whatever else the averager keeps is under "averager".
+        Whatever else the averager keeps is under "averager". The first group
+        refers to both again, for tools that keep only state and groups.
         """
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         rest = dict(self._averager.state_dict())
-        saved = {**self.optim.state_dict(), "step": rest.pop("step")}
+        own = {"step": rest.pop("step")}
         if rest:
-            saved["averager"] = rest
+            own["averager"] = rest
+        saved = self.optim.state_dict() | own
+        # torch.distributed.checkpoint loads a tuple whole. From a dict it would
+        # load only those tensors that a new averager has already.
+        first, *others = saved["param_groups"]
+        saved["param_groups"] = [first | {_IN_GROUP: (own,)}, *others]
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -144,6 +154,11 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         saved = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
+        groups = [dict(group) for group in saved["param_groups"]]
+        for group in groups:
+            for copy in group.pop(_IN_GROUP, ()):
+                saved = copy | saved
+        saved["param_groups"] = groups
         if "step" not in saved:
             warnings.warn(
                 "the state has no step counter, so the averager starts from 0",
@@ -159,6 +174,11 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
             raise
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def _create_state(
+        self, of_another: Callable[[torch.optim.Optimizer], None]
+    ) -> None:
+        of_another(self.optim)
 
     def _checkpoint_entries(self) -> dict[str, Any]:
         from costep.checkpoint import PerRank  # which imports costep.optim

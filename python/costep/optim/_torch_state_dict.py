@@ -1,0 +1,27 @@
+"""Keeps `torch.distributed.checkpoint` from stepping costep's optimizers.
+
+Its `get_optimizer_state_dict` and `set_optimizer_state_dict` need an optimizer
+to have state, and get that by a step on zeros. An optimizer cannot tell such a
+step from a real one, and PyTorch offers no hook, so the function that takes it
+is wrapped. Other optimizers are passed on to it.
+"""
+
+from functools import cache
+
+import torch
+
+
+@cache
+def spare_our_optimizers() -> None:
+    """From now on, an optimizer's `_create_state` stands in for that step."""
+    from torch.distributed.checkpoint import state_dict  # slow to import
+
+    by_a_step = state_dict._init_optim_state
+
+    def initialize(optim: torch.optim.Optimizer) -> None:
+        if hasattr(optim, "_create_state"):
+            optim._create_state(initialize)
+        else:
+            by_a_step(optim)
+
+    state_dict._init_optim_state = initialize
