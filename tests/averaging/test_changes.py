@@ -1,10 +1,13 @@
 """Runs whose optimizers, schedules or weights change on the way."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.model_averaging import averagers
 
+import costep
 from costep.averaging import (
     DiLoCoAverager,
     PeriodicModelAverager,
@@ -114,15 +117,19 @@ def test_a_subclass_changes_the_schedule_with_is_due():
     assert steps_alike(on_ranks(2, work)) == [0, 1, 6]
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("delay", [0, 1])
-def test_after_a_reset_diloco_keeps_loaded_weights(delay):
+def test_diloco_keeps_loaded_weights(delay, by_hand):
     def work(rank):
         model, loaded = make_model(), make_model(seed=1)
         averager = DiLoCoAverager(2, delay=delay)
         optimizer = local_sgd(model.parameters(), averager)
         train(model, optimizer, range(5))
-        model.load_state_dict(loaded.state_dict())
-        averager.reset()
+        if by_hand:
+            nn.utils.vector_to_parameters(weights(loaded), model.parameters())
+            averager.reset()
+        else:
+            model.load_state_dict(loaded.state_dict())
         assert averager.step == 5
         optimizer.zero_grad()
         for _ in range(8):
@@ -130,6 +137,68 @@ def test_after_a_reset_diloco_keeps_loaded_weights(delay):
         assert_same(weights(model), weights(loaded))
 
     on_ranks(2, work)
+
+
+@pytest.mark.parametrize("period", [1, 3])
+def test_a_load_of_one_ranks_weights_is_as_a_reset(period):
+    def start():
+        model = make_model(torch.bfloat16)
+        inner = costep.optim.SGD(model.parameters(), 0.1, master_weights=True)
+        run = model, PostLocalSGDOptimizer(inner, DiLoCoAverager(period))
+        train(*run, range(5))
+        return run
+
+    def work(rank):
+        ours, by_hand = start(), start()
+        for param in by_hand[0].parameters():
+            torch.distributed.broadcast(param.detach(), 0)
+        by_hand[1].averager.reset()
+        ours[0].load_state_dict(by_hand[0].state_dict())
+        assert ours[1].state_dict()["averager"]["parameters"] == []
+        assert_identical(*(train(*r, range(5, 12)) for r in (ours, by_hand)))
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize("event", ["swap", "resume", "other model", "no keys"])
+def test_loads_that_leave_diloco_as_it_is(event):
+    def start():
+        model = make_model()
+        return model, local_sgd(model.parameters(), DiLoCoAverager(3))
+
+    def work(rank):
+        expected = train(*start(), range(12))[5:]
+        model, optimizer = start()
+        train(model, optimizer, range(5))
+        own = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        if event == "swap" and rank == 0:
+            model.load_state_dict(make_model(seed=1).state_dict())
+            model.load_state_dict(own[0])
+        elif event == "resume":
+            train(model, optimizer, range(5, 8))
+            optimizer.load_state_dict(own[1])
+            model.load_state_dict(own[0])
+        elif event == "other model":
+            make_model().load_state_dict(own[0])
+        elif event == "no keys":
+            model.load_state_dict({}, strict=False)
+        assert_identical(train(model, optimizer, range(5, 12)), expected)
+
+    on_ranks(2, work)
+
+
+def test_clamped_weights_still_follow_the_outer_rule():
+    def work(rank):
+        weight = nn.Parameter(torch.zeros((), dtype=torch.float64))
+        optimizer = local_sgd([weight], DiLoCoAverager(2))
+        for _ in range(3):
+            weight.grad = torch.full_like(weight, 1 + 2 * rank)
+            optimizer.step()
+            with torch.no_grad():
+                weight.clamp_(-9, 9)
+        return weight.item()
+
+    assert on_ranks(2, work) == [pytest.approx(-0.2 - 0.7 * 1.9 * 0.4)] * 2
 
 
 @pytest.mark.parametrize("compression", [None, "int8"])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from costep import _averaging, _groups
 from costep._errors import UsageError
 from costep.averaging._base import Extras, ModelAverager, Params, flatten
+from costep.averaging._loads import LoadWatch
 from costep.optim._classic import SGD
 from costep.optim._functional import require_twin
 
@@ -183,11 +184,37 @@ class DiLoCoAverager(_PeriodicAverager):
             keep_local,
             _COMPRESSIONS.index(compression),
         )
+        self._loads = LoadWatch()
+
+    def average_parameters(self, params: Params, extras: Extras = None) -> None:
+        """Count a step, and take the turns that are due."""
+        self._notice_loads()
+        if not self._loads.params or self.is_due():
+            params = flatten(params)
+            self._loads.follow(params)
+        super().average_parameters(params, extras)
 
     def reset(self) -> None:
         """Forget the global weights, the outer state and any pending change.
 
-        The step is kept. Every rank calls this after it loads or sets weights,
-        since the outer rule would take the jump for progress and carry it on.
+        The step is kept. A model's `load_state_dict` does this by itself. After
+        setting weights in another way every rank calls it, since the outer rule
+        would take the jump for progress and carry it on.
         """
         _averaging.reset_diloco(self._native)
+        self._loads.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        if self._loads.were_replaced():
+            saved["parameters"] = []
+        return saved
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._loads.resumed()
+
+    def _notice_loads(self) -> None:
+        if self._loads.were_replaced():
+            self.reset()
+        self._loads.clear()

@@ -107,9 +107,13 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         A step that a `GradScaler` skips still counts, and joins its averaging.
         """
         self._require_local_update()
+        if hasattr(self.averager, "_notice_loads"):  # before the weights move
+            self.averager._notice_loads()
         loss = self._step_inner(closure)
         if getattr(self.averager, "is_due", lambda: True)():
             self._average(self.averager.average_parameters)
+            if hasattr(self.averager, "_notice_loads"):  # it saw master weights
+                self.averager._loads.follow(params_of(self))
         else:
             self.averager.average_parameters(self.param_groups)
         return loss
