@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from costep import _groups, _parallel
 from costep._errors import UsageError
@@ -30,6 +30,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     do the arguments that only tune PyTorch's reducer. It derives from PyTorch's
     class so that `isinstance` finds it, and runs none of that class's logic.
 
+    It raises if the ranks' weights come to differ. `check_replicas=False` is
+    for scripts that part them on purpose.
+
     >>> import costep
     >>> def train(rank):
     ...     model = DistributedDataParallel(nn.Linear(4, 1))
@@ -44,6 +47,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     device_ids: Any
     output_device: Any
+    _check_replicas = True
     require_forward_param_sync = True  # some trainers set it, to no effect
     use_side_stream_for_tensor_copies = False  # for the inherited to_kwargs
 
@@ -69,6 +73,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        *,
+        check_replicas: bool = True,
     ) -> None:
         nn.Module.__init__(self)
         if not isinstance(module, nn.Module):
@@ -100,6 +106,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.find_unused_parameters = bool(find_unused_parameters)
         self.gradient_as_bucket_view = bool(gradient_as_bucket_view)
         self.static_graph = bool(static_graph)
+        self._check_replicas = bool(check_replicas)
         starts_buffers = broadcast_buffers is None or bool(broadcast_buffers)
         self._broadcast_buffers = starts_buffers
         if forward_sync_buffers is not None:
@@ -122,6 +129,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             init_sync=bool(init_sync),
             gradient_as_bucket_view=self.gradient_as_bucket_view,
             find_unused_parameters=self.find_unused_parameters,
+            check_replicas=self._check_replicas,
         )
         return Replica(self.module, self.process_group, options, starts_buffers)
 
@@ -130,6 +138,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._replica is None:
             self.process_group = _groups.process_group(self.process_group)
             self._replica = self._connect(False, False)
+            self._replica.reducer.suspend(not self._syncs)
         return self._replica
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -140,19 +149,39 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             inputs, kwargs = tree_map_only(
                 torch.Tensor, lambda x: x.to(self.device), (inputs, kwargs)
             )
-        return self.module(*inputs, **kwargs)
+        output = self.module(*inputs, **kwargs)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._after_forward(output)
+        return output
 
     def _before_forward(self) -> None:
         if torch.compiler.is_compiling():
-            torch.compiler.disable(self._before_forward)()
-            return
-        if self._replica is None and not any(
-            param.requires_grad for param in self.module.parameters()
-        ):
-            return
-        if self._join_config.throw_on_early_termination:
-            Join.notify_join_context(self)
-        self._connected().before_forward()
+            torch.compiler.disable(self._before_compiled_forward)()
+        elif self._replica is not None:
+            if self._join_config.throw_on_early_termination:
+                Join.notify_join_context(self)
+            self._replica.before_forward()
+
+    def _before_compiled_forward(self) -> None:
+        if self._replica or any(p.requires_grad for p in self.parameters()):
+            self._connected()
+            self._before_forward()
+
+    def _after_forward(self, output: Any) -> None:
+        if self._replica is not None:
+            if self.training and self._replica.reducer.is_frozen():
+                self._replica.native.after_forward()
+        elif any(param.requires_grad for param in self.module.parameters()):
+            # One rank may evaluate a copy alone, so it connects in backward.
+            tensors = [x for x in tree_leaves(output) if torch.is_tensor(x)]
+            nodes = [x.grad_fn for x in tensors if x.grad_fn is not None]
+            for node in nodes:
+                node.register_prehook(self._connect_in_backward)
+            if not nodes:
+                self._connected().before_forward()
+
+    def _connect_in_backward(self, _: object) -> None:
+        self._connected()
 
     def fuse_optimizer(
         self,
@@ -216,7 +245,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
-        self._connected().reducer.suspend(self._syncs - bool(value))
+        if self._replica is not None:
+            self._replica.reducer.suspend(self._syncs - bool(value))
         self._syncs = bool(value)
 
     @property

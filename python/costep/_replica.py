@@ -1,6 +1,6 @@
 """Reads a module for the C++ half of DistributedDataParallel."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from costep import _groups, _parallel
 from costep._errors import UsageError
+from costep.optim import _step_hooks
 
 CommHook = Callable[[Any, dist.GradBucket], Any]
+_Named = list[tuple[str, torch.Tensor]]
 
 # PyTorch's own hooks run in C++, where they can be combined with sharding.
 _COMPRESSIONS: list[tuple[CommHook, torch.dtype | None]] = [
@@ -33,46 +35,51 @@ class Replica:
     ) -> None:
         self._group = group
         self._module = module
-        buffers = list(_slots(module, "_buffers"))
-        params = _tensors(_slots(module, "_parameters"))
-        for name, param in params:
-            _check(name, param)
-        sparse = [
-            each.weight
-            for each in module.modules()
-            if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse
-        ]
-        self._structure = _structure_of(module)
-        self._known = {id(param): param for _, param in params}
+        self._buffers = _parallel.BufferSlots()
+        params, sparse = self._read_module()
         self.native = _parallel.Replica(
             module,
             params,
-            _tensors(buffers) if starts_buffers else [],
-            [slot[1:] for slot in buffers],
+            _tensors(module, "_buffers") if starts_buffers else [],
+            self._buffers,
             sparse,
             _groups.native(group),
             options,
         )
         self.reducer = self.native.reducer
         self.reducer.fused = []
+        _step_hooks.install()
+
+    def _read_module(self) -> tuple[_Named, list[torch.Tensor]]:
+        """The parameters, and those of them whose gradients are sparse."""
+        module = self._module
+        params = _tensors(module, "_parameters")
+        for name, param in params:
+            _check(name, param)
+        ignored = _ignored_by(module)
+        for name, param in module.named_parameters():
+            if name in ignored:
+                vars(param)["_ddp_ignored"] = True  # as PyTorch marks them
+        self._buffers.follow(list(_dicts(module, "_buffers")), ignored)
+        self._structure = _structure_of(module)
+        return params, [
+            each.weight
+            for each in module.modules()
+            if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse
+        ]
 
     def before_forward(self) -> None:
-        if self._structure.has_changed():
-            self._refuse_new_parameters()
-            self._structure = _structure_of(self._module)
+        if self._structure.has_changed() or self.reducer.has_unfrozen():
+            self._follow_module()
         self.native.before_forward()
 
-    def _refuse_new_parameters(self) -> None:
-        for name, param in _tensors(_slots(self._module, "_parameters")):
-            if id(param) in self._known or not isinstance(param, nn.Parameter):
-                continue  # a plain tensor is a stand-in, as in functional_call
-            if param.requires_grad:
-                raise UsageError(
-                    f"'{name}' has been replaced or added since the model was "
-                    "wrapped, as by load_state_dict(assign=True), so its "
-                    "gradient would not be averaged; wrap the model anew, and "
-                    "make a new optimizer"
-                )
+    def _follow_module(self) -> None:
+        # A plain tensor is a stand-in for one call, as in functional_call.
+        params = _tensors(self._module, "_parameters")
+        if all(isinstance(param, nn.Parameter) for _, param in params) or (
+            self.reducer.has_unfrozen()
+        ):
+            self.native.follow_module(*self._read_module())
 
     def register_comm_hook(self, state: Any, hook: CommHook) -> None:
         for known, dtype in _COMPRESSIONS:
@@ -99,26 +106,29 @@ def _structure_of(module: nn.Module) -> _parallel.Structure:
     return _parallel.Structure([d for d in dicts if isinstance(d, dict)])
 
 
-_Slot = tuple[str, dict[str, Any], str]
-
-
-def _slots(module: nn.Module, kind: str) -> Iterator[_Slot]:
-    """The full name, the dict and the key of each tensor of one kind."""
+def _ignored_by(module: nn.Module) -> set[str]:
     # torch.compile's wrapper forwards this attribute, and prefixes the names.
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, each in module.named_modules():
+    names = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return names | {f"_orig_mod.{name}" for name in names}
+
+
+def _dicts(module: nn.Module, kind: str) -> Iterator[tuple[str, Any]]:
+    """Each submodule's name with a dot, and its dict of one kind of tensor."""
+    for name, each in module.named_modules():
         owner = getattr(each, kind)
         if not isinstance(owner, dict):  # a scripted module has a proxy
             owner = dict(owner.items())
-        for key in owner:
-            name = f"{prefix}.{key}" if prefix else key
-            if ignored.isdisjoint((name, name.removeprefix("_orig_mod."))):
-                yield name, owner, key
+        yield f"{name}." if name else "", owner
 
 
-def _tensors(slots: Iterable[_Slot]) -> list[tuple[str, torch.Tensor]]:
-    named = [(name, owner[key]) for name, owner, key in slots]
-    return [(name, tensor) for name, tensor in named if tensor is not None]
+def _tensors(module: nn.Module, kind: str) -> _Named:
+    ignored = _ignored_by(module)
+    return [
+        (prefix + key, tensor)
+        for prefix, owner in _dicts(module, kind)
+        for key, tensor in owner.items()
+        if tensor is not None and prefix + key not in ignored
+    ]
 
 
 def _check(name: str, param: torch.Tensor) -> None:

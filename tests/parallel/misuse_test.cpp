@@ -121,7 +121,24 @@ TEST(Misuse, ParametersThatCannotBeReduced) {
     EXPECT_THAT([&] { apply_optimizer_in_backward(second); },
                 refuses("already belongs"));
     replica.net->frozen.requires_grad_();
-    EXPECT_THAT([&] { replica.backward(0); }, refuses("'frozen' was frozen"));
+    EXPECT_THAT([&] { replica.net->forward(batch(0)).sum().backward(); },
+                refuses("has been unfrozen"));
+  });
+}
+
+TEST(Misuse, ReplicasThatPartUnderLibTorchsOptimizer) {
+  spawn(2, [](Group world) {
+    const auto net = std::make_shared<Net>(0);
+    DistributedDataParallel ddp(net, world);
+    torch::optim::AdamW optimizer(net->weights(), kRate * (1 + world.rank()));
+    const auto train = [&] {
+      for (int step = 0; step < 200; ++step) {
+        loss_of(ddp(share_of(batch(step), world))).backward();
+        optimizer.step();
+        optimizer.zero_grad();
+      }
+    };
+    EXPECT_THAT(train, refuses("the replicas differ: '"));
   });
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
+import costep
 from costep import DistributedDataParallel, UsageError
 from costep.optim import ZeroRedundancyOptimizer
 from tests.parallel.support import (
@@ -144,3 +145,31 @@ def test_ranks_that_do_different_things_are_told(rank):
         if rank == 0:
             optimizer.step()
         loss_of(model(share(1))).backward()
+
+
+@pytest.mark.parametrize("mode", ["fused", "sharded", "in_backward"])
+@on_threads(2)
+def test_what_the_loop_edits_is_not_undone_by_an_idle_rank(rank, mode):
+    def run(mode):
+        model, optimizer = wrapped(mode)
+        with model.join():
+            for step in range(2 + 3 * rank):
+                train(model, optimizer, [step])
+                for param in model.parameters():
+                    param.data.mul_(0.9)
+                if step == 3 and clears:
+                    optimizer.state.clear()
+        return model
+
+    clears = mode == "fused"
+    assert_weights(run(mode), run("averaged").module)
+
+
+@on_threads(2)
+def test_an_optimizer_that_fell_behind_is_found_out(rank):
+    model = DistributedDataParallel(nn.Linear(6, 3).double())
+    optimizer = costep.optim.AdamW(model.parameters())
+    with model.join():
+        train(model, optimizer, range(2 + 2 * rank))
+    with pytest.raises(UsageError, match=r"replicas differ.*join\(\)"):
+        train(model, optimizer, range(200))

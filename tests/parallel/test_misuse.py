@@ -93,21 +93,15 @@ def test_a_hook_with_a_wrong_result(rank, result, message):
 
 @on_threads(2)
 def test_parameters_that_would_escape_the_averaging(rank):
-    model, _ = wrapped("averaged")
-    model.module.load_state_dict(Net(1).state_dict(), assign=True)
-    with pytest.raises(UsageError, match=r"'mix' has been replaced"):
-        model(share(0))
-
-    model = DistributedDataParallel(model.module)
+    model, _ = wrapped("sharded")
     model.module.last = nn.Linear(17, 3).double()
-    with pytest.raises(UsageError, match=r"'last\.weight' has been replaced"):
+    with pytest.raises(UsageError, match="sharded.* has left the model"):
         model(share(0))
 
-    model.requires_grad_(False).module.last.requires_grad_()
-    model = DistributedDataParallel(model.module)
-    model.requires_grad_().module.last.requires_grad_(False)
-    with pytest.raises(UsageError, match="'mix' was frozen"):
-        model(share(0))
+    model, _ = wrapped("averaged")
+    model.module.frozen.requires_grad_()
+    with pytest.raises(UsageError, match="has been unfrozen"):
+        loss_of(model.module(share(0))).backward()
 
     model = DistributedDataParallel(Net(0))
     model.module.mix.register_post_accumulate_grad_hook(

@@ -38,6 +38,7 @@ class Script:
                 module,
                 bucket_cap_mb=pick([0.002, 25]),
                 gradient_as_bucket_view=pick([False, True]),
+                check_replicas=False,  # some steps follow no_sync() alone
             )
             for module in (self.net, self.head)
         ]

@@ -83,6 +83,29 @@ def test_a_replaced_gradient(rank, mode, through_data):
         optimizer.step()
 
 
+@modes
+@on_threads(2)
+def test_a_write_through_an_older_reference(rank, mode):
+    model, optimizer = wrapped(mode)
+    flat = torch.zeros(100, dtype=torch.double)
+    model.module.last.bias.grad = flat[10:13]
+    loss_of(model(share(0))).backward()
+    flat.mul_(0.5)
+    with pytest.raises(UsageError, match=r"'last\.bias' was .* written"):
+        optimizer.step()
+
+
+@on_threads(2)
+def test_an_update_in_backward_cannot_be_dropped(rank):
+    model, optimizer = wrapped("in_backward")
+    loss_of(model(share(0))).backward()
+    model.zero_grad()
+    with pytest.raises(UsageError, match="had already run"):
+        optimizer.step()
+    train(model, optimizer, [1])
+    assert_weights(model, trained_alone(range(2))[0])
+
+
 @on_threads(2)
 def test_gradients_can_be_dropped(rank, backend):
     def run(net, optimizer, data):

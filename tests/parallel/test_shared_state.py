@@ -188,3 +188,25 @@ def fork_writers(rank):
 
 def test_a_forked_child_keeps_the_weights_of_its_moment():
     costep.spawn(fork_writers, 2)
+
+
+@on_threads(2)
+def test_each_rank_may_have_parameters_of_its_own(rank):
+    def run(fuses):
+        model = costep.DistributedDataParallel(Net(0))
+        own = [torch.ones(3, requires_grad=True) for _ in range(2 + rank)]
+        groups = [{"params": own[1:], "lr": 0.1 + rank}]
+        optimizer = costep.optim.AdamW(
+            [*groups, {"params": model.parameters()}]
+        )
+        if fuses:
+            model.fuse_optimizer(optimizer)
+        for step in range(4):
+            if step == 2 and rank == 0:
+                optimizer.add_param_group({"params": own[0]})
+            sum(own).square().sum().backward()
+            train(model, optimizer, [step])
+            optimizer.__setstate__({"param_groups": optimizer.param_groups})
+        return own, model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)

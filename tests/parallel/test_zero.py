@@ -20,6 +20,7 @@ from tests.parallel.support import (
     share,
     train,
     trained_alone,
+    wrapped,
 )
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -201,3 +202,18 @@ def test_mistakes_are_named(rank, kind):
         params[rank].grad = torch.ones(40)
         with pytest.raises(UsageError, match="different parameters"):
             zero.step()
+
+
+@on_threads(2)
+def test_a_kept_part_of_the_state_outlasts_a_consolidation(rank):
+    model, _ = wrapped("averaged")
+    zero = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, lr=0.01
+    )
+    train(model, zero, range(1))
+    kept = zero.optim.state[model.module.mix]["exp_avg"]
+    zero.consolidate_state_dict(0)
+    train(model, zero, [1])
+    kept.zero_()
+    zero.consolidate_state_dict(None)
+    assert not zero.optim.state[model.module.mix]["exp_avg"].any()

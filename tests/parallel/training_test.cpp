@@ -266,10 +266,12 @@ TEST(Training, ASharedWeightThatWasAlreadySentRaises) {
     checkpointed_loss(*net, batch(0), false).backward();
     EXPECT_THAT([&] { checkpointed_loss(*net, batch(0), true).backward(); },
                 refuses("second gradient"));
-    world.barrier();
-    EXPECT_THAT([&] { ddp(batch(0)); },
-                ::testing::ThrowsMessage<CommError>(
-                    ::testing::HasSubstr("out of step")));
+    // It has failed on every rank, so training can go on.
+    net->zero_grad();
+    const auto alone = std::make_shared<Net>(0);
+    checkpointed_loss(*net, share_of(batch(1), world), false).backward();
+    checkpointed_loss(*alone, batch(1), false).backward();
+    EXPECT_TRUE(net->last->bias.grad().allclose(alone->last->bias.grad()));
   });
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <c10/core/GradMode.h>
+
 #include <functional>
 #include <memory>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -48,14 +51,32 @@ class DistributedDataParallel {
         replica_({&*module_, module_->named_parameters().pairs(),
                   options.broadcast_buffers ? module_->named_buffers().pairs()
                                             : detail::Replica::TensorsByName(),
-                  [buffers = module_->buffers()] { return buffers; }},
+                  [inner = module_] { return inner->named_buffers().pairs(); }},
                  group, options) {}
 
   /// Calls the module's forward().
   template <class... Inputs>
   decltype(auto) forward(Inputs&&... inputs) {
+    if (c10::GradMode::is_enabled()) {
+      replica_.follow_module(module_->named_parameters().pairs());
+    }
     replica_.before_forward();
-    return module_->forward(std::forward<Inputs>(inputs)...);
+    const auto call = [&]() -> decltype(auto) {
+      return module_->forward(std::forward<Inputs>(inputs)...);
+    };
+    const auto finish = [&] {
+      if (module_->is_training()) {
+        replica_.after_forward();
+      }
+    };
+    if constexpr (std::is_void_v<decltype(call())>) {
+      call();
+      finish();
+    } else {
+      decltype(auto) output = call();
+      finish();
+      return output;
+    }
   }
 
   /// The same.

@@ -25,6 +25,10 @@ struct DataParallelOptions {
   /// Matters only with a communication hook of your own: a parameter that no
   /// rank has used then has no gradient, instead of zeros.
   bool find_unused_parameters = false;
+
+  /// Compares a part of the ranks' weights in each step, and all of them in
+  /// checkpoint::save, and throws if they differ.
+  bool check_replicas = true;
 };
 
 /// The options of fuse_optimizer().

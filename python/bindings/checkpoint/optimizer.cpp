@@ -24,7 +24,9 @@ class AdapterPart final : public parts::OptimizerPart {
  private:
   parts::Outline outline() override {
     return under_gil([&] {
-      parts::Outline present{.extra = to_value(call("extra"), "optimizer")};
+      parts::Outline present{
+          .extra = to_value(call("extra"), "optimizer"),
+          .has_new_gradients = call("has_new_gradients").cast<bool>()};
       for (const py::handle group : call("groups")) {
         const auto [rule, options, params] =
             group.cast<std::tuple<std::string, py::object, py::object>>();

@@ -64,7 +64,9 @@ void zero_grad(Mirror& mirror, py::handle source, bool set_to_none) {
   const auto lock = mirror.lock();
   mirror.pull_params(source);
   std::optional<py::gil_scoped_release> released;
-  if (!set_to_none) {  // dropping a gradient that Python has seen takes the GIL
+  // To drop a gradient that Python has seen takes the GIL. A placement that
+  // seals them may have to complete a failed pass with the other ranks.
+  if (!set_to_none || mirror.core().seals_gradients()) {
     released.emplace();
   }
   mirror.optimizer().zero_grad(set_to_none);
@@ -229,6 +231,11 @@ PYBIND11_MODULE(_optim, module) {
       .def("core", &core)
       .def("placement", &placement)
       .def("seals_gradients", &seals_gradients)
+      .def("has_new_gradients",
+           [](Mirror& self) {
+             const auto lock = self.lock();
+             return self.core().has_new_gradients();
+           })
       .def("is_divided", &is_divided)
       .def("show_state", &Mirror::show_state)
       .def("require_whole_state", &require_whole_state)

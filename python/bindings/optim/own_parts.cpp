@@ -55,15 +55,15 @@ std::array<double, 2> measure_apart(const detail::OptimizerCore& core,
     scale /= at::Tensor(options.scaler_scale).item<double>();
   }
   std::array<std::vector<detail::Gradient>, 2> kinds;
-  core.for_each_param([&](const ParamGroup& group, std::size_t index,
-                          const at::Tensor& param) {
-    const at::Tensor& grad = grads.empty() ? param.grad() : grads[index];
-    if (grad.defined()) {
-      detail::check_gradient(group.rule.erased().name, index, param, grad);
-      kinds[std::ranges::binary_search(parts, index) ? 1 : 0].push_back(
-          {&group, grad, index});
-    }
-  });
+  core.for_each_param(
+      [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
+        const at::Tensor& grad = grads.empty() ? param.grad() : grads[index];
+        if (grad.defined()) {
+          detail::check_gradient(group.rule.erased().name, index, param, grad);
+          kinds[std::ranges::binary_search(parts, index) ? 1 : 0].push_back(
+              {&group, grad, index});
+        }
+      });
   const auto norm = [&](const std::vector<detail::Gradient>& kind) {
     return squared_norms(core.kernels, kind, scale, {.clipped = true}).clipped;
   };

@@ -30,16 +30,13 @@ std::function<void()> callback_of(py::object function) {
 std::unique_ptr<Replica> make_replica(py::handle module,
                                       Replica::TensorsByName params,
                                       Replica::TensorsByName buffers,
-                                      BufferSlots::Places places,
+                                      py::object slots,
                                       std::vector<at::Tensor> sparse,
                                       const Group& group,
                                       const DataParallelOptions& options) {
-  const auto live_buffers = [slots = share(BufferSlots(std::move(places)))] {
-    if (slots->empty()) {
-      return std::vector<at::Tensor>();
-    }
+  const auto live_buffers = [held = share(std::move(slots))] {
     const py::gil_scoped_acquire gil;
-    return slots->tensors();
+    return held->cast<BufferSlots&>().tensors();
   };
   const Replica::Model model{module.ptr(),       std::move(params),
                              std::move(buffers), live_buffers,
@@ -104,6 +101,8 @@ void bind_reducer(py::module_& module) {
       .def("unfuse", &detail::unfuse, NoGil())
       .def("compress", [](Reducer& reducer,
                           at::ScalarType dtype) { reducer.compress(dtype); })
+      .def("has_unfrozen", &Reducer::has_unfrozen)
+      .def("is_frozen", &Reducer::is_frozen)
       .def("suspend", &Reducer::suspend)
       .def("set_broadcast_buffers", &Reducer::set_broadcast_buffers)
       .def("set_join",
@@ -119,15 +118,39 @@ void bind_replica(py::module_& module) {
   py::class_<Structure>(module, "Structure")
       .def(py::init<std::vector<py::dict>>())
       .def("has_changed", &Structure::has_changed);
+  py::class_<BufferSlots>(module, "BufferSlots")
+      .def(py::init())
+      .def("follow", &BufferSlots::follow);
+  py::class_<detail::StepNotifier>(module, "StepNotifier")
+      .def(py::init())
+      .def("before_step",
+           [](detail::StepNotifier& self, std::size_t count, py::handle list) {
+             const py::gil_scoped_release no_gil;
+             self.before_step(count, [&] {
+               const py::gil_scoped_acquire gil;
+               return list().cast<std::vector<at::Tensor>>();
+             });
+           })
+      .def("after_step", &detail::StepNotifier::after_step);
   py::class_<DataParallelOptions>(module, "Options")
-      .def(py::init<double, bool, bool, bool, bool>(), py::arg("bucket_cap_mb"),
-           py::arg("broadcast_buffers"), py::arg("init_sync"),
-           py::arg("gradient_as_bucket_view"),
-           py::arg("find_unused_parameters"));
+      .def(py::init<double, bool, bool, bool, bool, bool>(),
+           py::arg("bucket_cap_mb"), py::arg("broadcast_buffers"),
+           py::arg("init_sync"), py::arg("gradient_as_bucket_view"),
+           py::arg("find_unused_parameters"), py::arg("check_replicas"));
   py::class_<Replica>(module, "Replica")
       .def(py::init(&make_replica))
       .def_property_readonly("reducer", &Replica::reducer)
-      .def("before_forward", &Replica::before_forward)
+      .def("follow_module", &Replica::follow_module, NoGil())
+      .def("before_forward",
+           [](Replica& self) {
+             // To take the GIL back is slow, and only this waits for the peers.
+             std::optional<py::gil_scoped_release> no_gil;
+             if (self.reducer()->is_stranded()) {
+               no_gil.emplace();
+             }
+             self.before_forward();
+           })
+      .def("after_forward", &Replica::after_forward, NoGil())
       .def("set_hook", &set_hook)
       .def("follow", &Replica::follow, NoGil())
       .def("end_join", &Replica::end_join, NoGil());

@@ -5,6 +5,8 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <map>
+#include <set>
 #include <vector>
 
 #include "bindings/snapshot.h"
@@ -36,41 +38,60 @@ class Structure {
   Snapshot seen_;
 };
 
-/// Where a model keeps its buffers, which its forward may replace.
+/// Where a model keeps its buffers, which its forward may add or replace.
 class BufferSlots {
  public:
-  using Places = std::vector<std::pair<py::dict, py::str>>;
+  /// Each module's name with a dot, and its dict of buffers.
+  using Dicts = std::vector<std::pair<std::string, py::dict>>;
+  using Named = std::vector<std::pair<std::string, at::Tensor>>;
 
-  explicit BufferSlots(Places places) : places_(std::move(places)) {
-    for (const auto& [dict, key] : places_) {
-      seen_.push_back(dict.attr("get")(key));
-    }
+  void follow(Dicts dicts, std::set<std::string> ignored) {
+    dicts_ = std::move(dicts);
+    ignored_ = std::move(ignored);
+    for_each([&](const std::string& name, const py::dict&, py::handle,
+                 py::handle buffer) {
+      seen_.try_emplace(name, py::reinterpret_borrow<py::object>(buffer));
+    });
   }
 
-  bool empty() const { return places_.empty(); }
-
-  /// The buffers, for overwriting. A new one may be an output or part of a
-  /// graph as well, so a copy takes its place.
-  std::vector<at::Tensor> tensors() {
-    std::vector<at::Tensor> found;
-    for (std::size_t i = 0; i < places_.size(); ++i) {
-      const auto& [dict, key] = places_[i];
-      PyObject* object = PyDict_GetItem(dict.ptr(), key.ptr());
-      if (object == nullptr || !THPVariable_Check(object)) {
-        continue;
+  /// The buffers, for overwriting. A copy takes the place of one that a graph
+  /// still holds, and of a new one, which may be an input or an output too.
+  Named tensors() {
+    Named found;
+    std::map<PyObject*, std::pair<py::object, py::object>> copies;  // of ties
+    for_each([&](const std::string& name, const py::dict& dict, py::handle key,
+                 py::handle buffer) {
+      py::object& seen = seen_[name];
+      const at::Tensor& tensor = THPVariable_Unpack(buffer.ptr());
+      if (!seen.is(buffer) || tensor.use_count() > 1) {
+        auto& [old, copy] = copies[buffer.ptr()];
+        old = py::reinterpret_borrow<py::object>(buffer);
+        copy = copy ? copy : buffer.attr("detach")().attr("clone")();
+        dict[key] = seen = copy;
       }
-      if (object != seen_[i].ptr()) {
-        seen_[i] = py::handle(object).attr("detach")().attr("clone")();
-        dict[key] = seen_[i];
-      }
-      found.push_back(THPVariable_Unpack(seen_[i].ptr()));
-    }
+    });
+    for_each([&](const std::string& name, const py::dict&, py::handle,
+                 py::handle buffer) {
+      found.emplace_back(name, THPVariable_Unpack(buffer.ptr()));
+    });
     return found;
   }
 
  private:
-  Places places_;
-  std::vector<py::object> seen_;
+  void for_each(const auto& visit) const {
+    for (const auto& [prefix, dict] : dicts_) {
+      for (const auto& [key, buffer] : dict) {
+        const std::string name = prefix + key.template cast<std::string>();
+        if (THPVariable_Check(buffer.ptr()) && !ignored_.contains(name)) {
+          visit(name, dict, key, buffer);
+        }
+      }
+    }
+  }
+
+  Dicts dicts_;
+  std::set<std::string> ignored_;
+  std::map<std::string, py::object> seen_;
 };
 
 }  // namespace costep::python

@@ -8,6 +8,7 @@ import torch
 
 from costep import _optim, _rpc, optim
 from costep.optim._optimizer import params_of
+from costep.optim._zero import rule_optimizer
 from costep.rpc._python_optimizer import GROUP_CHANGES
 
 _Dict = dict[str, Any]
@@ -82,6 +83,10 @@ class Adapter:
     def extra(self) -> _Dict | None:
         """What the state dict has besides groups and parameters' states."""
         return None
+
+    def has_new_gradients(self) -> bool:
+        ours = rule_optimizer(self._optimizer)
+        return ours is not None and ours._mirror.has_new_gradients()
 
     def own_indices(self) -> list[int]:
         """The parameters whose saved states `prepare` needs."""

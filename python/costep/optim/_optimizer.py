@@ -10,16 +10,12 @@ from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch.autograd import profiler
-from torch.optim.optimizer import (
-    ParamsT,
-    StateDict,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import ParamsT, StateDict
 
 from costep import _optim
 from costep._errors import UsageError
 from costep.optim._own_parts import AddUp, norm_across_ranks
+from costep.optim._step_hooks import others_look_on
 from costep.optim._torch_state_dict import spare_our_optimizers
 
 _Loss = TypeVar("_Loss")
@@ -82,8 +78,7 @@ class Optimizer(torch.optim.Optimizer):
                 profiler._is_profiler_enabled
                 or self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
+                or others_look_on()
             ):
                 return observed(self, *args, **kwargs)
             return func(self, *args, **kwargs)
@@ -278,6 +273,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "state" not in state:
+            return
         own = vars(self)["state"]
         for param, value in own.items():
             if isinstance(value, _Restored):

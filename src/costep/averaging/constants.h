@@ -22,7 +22,8 @@ class Bounds {
 
  private:
   std::vector<at::Tensor> values_;
-  std::vector<at::Tensor> bounds_;  // of each: the greatest, and minus the least
+  std::vector<at::Tensor>
+      bounds_;  // of each: the greatest, and minus the least
 };
 
 }  // namespace costep::detail

@@ -9,7 +9,10 @@ std::uint64_t digest_of(const at::Tensor& tensor, std::uint64_t seed) {
   if (!tensor.defined()) {
     return XXH3_64bits_withSeed(nullptr, 0, seed);
   }
-  at::Tensor plain = tensor.detach().resolve_conj().resolve_neg().cpu();
+  at::Tensor plain = tensor;
+  if (!plain.is_cpu() || plain.is_conj() || plain.is_neg()) {
+    plain = tensor.detach().resolve_conj().resolve_neg().cpu();
+  }
   if (!plain.is_non_overlapping_and_dense()) {
     plain = plain.contiguous();
   }

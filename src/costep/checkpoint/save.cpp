@@ -4,6 +4,7 @@
 
 #include "costep/checkpoint/checkpoint.h"
 #include "costep/checkpoint/format/merge.h"
+#include "costep/checkpoint/guards.h"
 #include "costep/checkpoint/io/directory.h"
 #include "costep/checkpoint/session.h"
 
@@ -67,6 +68,11 @@ void save_to(const std::function<State()>& make_state,
     directory = absolute_path(given);
     root = dict_part(make_state());
     survey = survey_of(*root);
+    std::ranges::for_each(survey.before_save,
+                          [](const auto& check) { check(); });
+  });
+  require_alike_replicas(survey, comm);
+  comm.together([&] {
     if (comm.leads()) {
       draft.emplace(directory, comm.deadline());
     }

@@ -1,5 +1,6 @@
 #include "costep/optim/backward_watch.h"
 
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
@@ -9,6 +10,7 @@
 #include <atomic>
 #include <functional>
 #include <mutex>
+#include <unordered_set>
 #include <utility>
 
 #include "costep/error.h"
@@ -21,6 +23,9 @@ using autograd::variable_list;
 
 /// LibTorch's versions differ in the kind of smart pointer.
 using NodePtr = decltype(autograd::get_current_node());
+
+/// Counts the watches that this process has made.
+std::atomic<std::uint64_t> watches_made = 0;
 
 /// Runs an action before a node, until its owner is gone.
 class PreHook final : public autograd::FunctionPreHook {
@@ -280,6 +285,7 @@ BackwardWatch::BackwardWatch(std::vector<at::Tensor> params,
     : state_(std::make_shared<WatchState>(std::move(params),
                                           std::move(listener))) {
   state_->attach_all();
+  ++watches_made;
 }
 
 void BackwardWatch::settle() {
@@ -300,6 +306,54 @@ std::shared_ptr<BackwardListener> listener_of(const at::Tensor& param) {
     state = watch_among<PreHook>(autograd::impl::hooks(param));
   }
   return state ? state->listener() : nullptr;
+}
+
+void StepNotifier::before_step(
+    std::size_t count, c10::function_ref<std::vector<at::Tensor>()> list) {
+  if (const std::pair now(watches_made.load(), count);
+      now.first > 0 && std::exchange(known_, now) != now) {
+    listeners_.clear();
+    std::unordered_set<const void*> seen;
+    for (const at::Tensor& param : list()) {
+      if (const auto each = listener_of(param);
+          each && seen.insert(each.get()).second) {
+        listeners_.emplace_back(each);
+      }
+    }
+  }
+  for (const auto& weak : listeners_) {
+    if (const auto listener = weak.lock()) {
+      listener->before_step();
+    }
+  }
+}
+
+void StepNotifier::after_step() const {
+  for (const auto& weak : listeners_) {
+    if (const auto listener = weak.lock()) {
+      listener->after_step(this);
+    }
+  }
+}
+
+std::string replicas_differ(const std::string& weight, int rank, int other) {
+  return c10::str(
+      "the replicas differ: '", weight, "' on rank ", other,
+      " is not as on rank ", rank,
+      ". Usual causes are weights that were loaded or changed on one rank, "
+      "different rates, gradients that backward() did not average, and an "
+      "optimizer that fell behind in join(). If they differ on purpose, wrap "
+      "the model with check_replicas=False");
+}
+
+std::uint64_t graph_mark() { return at::sequence_number::peek(); }
+
+bool pass_is_older_than(std::uint64_t mark) {
+  const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
+  return nodes != nullptr &&
+         std::ranges::any_of(*nodes, [&](const autograd::Node* node) {
+           return node->sequence_nr() < mark;
+         });
 }
 
 bool has_foreign_hook(const at::Tensor& param) {

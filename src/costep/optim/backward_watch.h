@@ -37,6 +37,18 @@ class BackwardListener {
   /// throw another in its place.
   virtual void translate_error() const = 0;
 
+  /// Called around each step of an optimizer that has a watched parameter.
+  virtual void before_step() {}
+  virtual void after_step(const void* /*optimizer*/) {}
+
+  /// Whether a pass has left gradients that no step has used.
+  virtual bool has_unused_gradients() const { return false; }
+
+  /// The ranks that must have the same `param` get the same number; else 0.
+  virtual std::int64_t replica_set(const at::Tensor& /*param*/) const {
+    return 0;
+  }
+
   /// Stores a parameter's gradient somewhere other than `.grad`, and returns
   /// the one that was there.
   using Swap = c10::function_ref<at::Tensor(const at::Tensor& param,
@@ -69,6 +81,28 @@ class BackwardWatch {
 
 /// The listener that follows `param`, if any.
 std::shared_ptr<BackwardListener> listener_of(const at::Tensor& param);
+
+/// Tells the listeners of one optimizer's parameters about its steps.
+class StepNotifier {
+ public:
+  /// `list` gives the `count` parameters. It is called only if that or the set
+  /// of watches has changed.
+  void before_step(std::size_t count,
+                   c10::function_ref<std::vector<at::Tensor>()> list);
+  void after_step() const;
+
+ private:
+  std::pair<std::uint64_t, std::size_t> known_;
+  std::vector<std::weak_ptr<BackwardListener>> listeners_;
+};
+
+/// The error for a `weight` of a wrapper that differs between two ranks.
+std::string replicas_differ(const std::string& weight, int rank, int other);
+
+/// A mark in the order in which this thread records operations, and whether the
+/// running pass goes through any that is older.
+std::uint64_t graph_mark();
+bool pass_is_older_than(std::uint64_t mark);
 
 /// Whether anything but a BackwardWatch waits for the `.grad` of `param`.
 bool has_foreign_hook(const at::Tensor& param);

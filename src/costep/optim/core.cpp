@@ -110,7 +110,35 @@ std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups) {
 
 StepResult OptimizerCore::step(const StepOptions& options) {
   const std::scoped_lock lock(mutex);
-  return placement ? placement->step(*this, options) : plan().run(options);
+  notifier.before_step(states.size(), [&] { return params_of(groups); });
+  StepResult result =
+      placement ? placement->step(*this, options) : plan().run(options);
+  notifier.after_step();
+  used_gradient.reset();
+  for (std::size_t index = 0; const ParamGroup& group : groups) {
+    for (const at::Tensor& param : group.params) {
+      if (const at::Tensor& grad = param.grad();
+          grad.has_storage() && !grad.is_inference()) {
+        used_gradient = {index, grad.storage().getWeakStorageImpl(),
+                         grad._version()};
+        return result;
+      }
+      ++index;
+    }
+  }
+  return result;
+}
+
+bool OptimizerCore::has_new_gradients() const {
+  const std::vector<at::Tensor> params = params_of(groups);
+  if (!used_gradient || used_gradient->index >= params.size()) {
+    return is(Placement::Kind::kInBackward);
+  }
+  const at::Tensor& grad = params[used_gradient->index].grad();
+  return grad.has_storage() && !grad.is_inference() &&
+         (grad._version() != used_gradient->version ||
+          grad.storage().unsafeGetStorageImpl() !=
+              used_gradient->storage._unsafe_get_target());
 }
 
 Step OptimizerCore::plan(std::span<const ParamGroup> with) {
@@ -128,6 +156,7 @@ void OptimizerCore::check_count(std::size_t gradients) const {
 
 Step OptimizerCore::plan(std::span<const at::Tensor> grads) {
   check_count(grads.size());
+  used_gradient.reset();
   if (placement) {
     placement->require_local_update(*this);
   }

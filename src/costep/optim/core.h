@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "costep/optim/backward_watch.h"
 #include "costep/optim/placement.h"
 #include "costep/optim/step.h"
 
@@ -34,6 +35,18 @@ struct OptimizerCore {
   std::vector<ParamGroup> groups;
   std::vector<ParamState> states;  ///< one per parameter, group after group
   std::shared_ptr<Placement> placement;
+  StepNotifier notifier;
+
+  /// The first dense gradient of the last step(), as that left it.
+  struct UsedGradient {
+    std::size_t index;
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    std::int64_t version;
+  };
+  std::optional<UsedGradient> used_gradient;
+
+  /// Whether `.grad` is known to have changed since the last update.
+  bool has_new_gradients() const;
 
   void for_each_param(const auto& visit) const {
     detail::for_each_param(groups, visit);

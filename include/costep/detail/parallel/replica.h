@@ -27,7 +27,7 @@ class Replica {
     TensorsByName buffers;  ///< those that start as rank 0's
 
     /// All the buffers, as they are at the time of the call.
-    std::function<std::vector<at::Tensor>()> live_buffers;
+    std::function<TensorsByName()> live_buffers;
 
     /// Parameters whose gradients will be sparse, should the first pass not
     /// show it.
@@ -44,7 +44,14 @@ class Replica {
   const Group& group() const { return group_; }
   const DataParallelOptions& options() const { return options_; }
 
+  /// Takes on the module's parameters as they are now. `sparse` is as in Model.
+  void follow_module(const TensorsByName& params,
+                     const std::vector<at::Tensor>& sparse = {});
   void before_forward();
+
+  /// For a module in training mode.
+  void after_forward();
+
   void fuse_optimizer(Optimizer& optimizer, const FuseOptions& options);
   void unfuse_optimizer(Optimizer& optimizer);
   void set_broadcast_buffers(bool on);

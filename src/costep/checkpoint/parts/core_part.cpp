@@ -115,7 +115,7 @@ class CorePart final : public OptimizerPart {
   Outline outline() override {
     const std::scoped_lock lock(core_->mutex);
     settle(*core_);
-    Outline present;
+    Outline present{.has_new_gradients = core_->has_new_gradients()};
     for (const ParamGroup& group : core_->groups) {
       present.groups.push_back(outline_of(group));
     }

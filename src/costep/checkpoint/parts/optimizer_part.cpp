@@ -1,5 +1,7 @@
 #include "costep/checkpoint/parts/optimizer_part.h"
 
+#include "costep/checkpoint/guards.h"
+
 namespace costep::checkpoint::detail {
 namespace {
 
@@ -72,11 +74,17 @@ void OptimizerPart::survey(const std::string& path,
   if (!policy) {
     found.undeclared.insert(path);
   }
-  for (const Outline::Group& group : outline().groups) {
+  const Outline present = outline();
+  std::vector<at::Tensor> params;
+  for (const Outline::Group& group : present.groups) {
     for (const at::Tensor& param : group.params) {
       found.trained.emplace_back(param.unsafeGetTensorImpl(), policy);
+      params.push_back(param);
     }
   }
+  found.before_save.emplace_back([params, are_new = present.has_new_gradients] {
+    refuse_waiting_gradients(params, are_new);
+  });
 }
 
 Json OptimizerPart::save(const std::string& path, Saving& saving) {

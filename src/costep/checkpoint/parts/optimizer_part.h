@@ -17,6 +17,8 @@ struct Outline {
 
   /// Whatever else a Python optimizer has in its state dict.
   Value extra;
+
+  bool has_new_gradients = false;  ///< as in OptimizerCore
 };
 
 /// A saved optimizer, in the order of the present one.

@@ -16,8 +16,14 @@ struct Survey {
   /// The paths of each tensor of the models, by its TensorImpl.
   std::unordered_map<const void*, std::vector<std::string>> paths;
 
+  /// Those tensors that are no buffers and have no policy, by path.
+  std::vector<std::pair<std::string, at::Tensor>> weights;
+
   /// The optimizers' parameters, each with its optimizer's policy.
   std::vector<std::pair<const void*, std::optional<OnResize>>> trained;
+
+  /// Each refuses a state that must not be saved now.
+  std::vector<std::function<void()>> before_save;
 
   /// The paths of the optimizers that have no policy.
   Paths undeclared;

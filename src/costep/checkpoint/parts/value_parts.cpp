@@ -58,6 +58,9 @@ class ModelPart final : public Part {
       const std::string own = join(path, escape_key(name));
       if (const auto* tensor = std::get_if<at::Tensor>(&item.data)) {
         found.paths[tensor->unsafeGetTensorImpl()].push_back(own);
+        if (!policy && tensor->defined() && !state.buffers.contains(name)) {
+          found.weights.emplace_back(own, *tensor);
+        }
       }
       // Data parallelism hands out rank 0's buffers too.
       if (!policy && state.buffers.contains(name)) {

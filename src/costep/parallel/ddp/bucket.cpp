@@ -55,8 +55,8 @@ void require_like(const at::Tensor& view, const at::Tensor& grad,
   if (grad.sizes() != view.sizes() || grad.dtype() != view.dtype() ||
       grad.device() != view.device()) {
     refuse("the gradient of '", trainable.name, "' is ", grad.toString(),
-           grad.sizes(), ", but the parameter was ", view.toString(),
-           view.sizes(), " when it was wrapped; convert the model first");
+           grad.sizes(), ", but was ", view.toString(), view.sizes(),
+           " in the first pass; convert the model before it is wrapped");
   }
 }
 
@@ -99,7 +99,8 @@ void collect_dense(Bucket::Member& member, at::Tensor& grad,
 at::Tensor as_sparse(const Trainable& trainable, const at::Tensor& grad) {
   const at::Tensor& param = trainable.param;
   if (!grad.defined()) {
-    return at::empty({0}, param.options().layout(at::kSparse))
+    return at::empty({0},
+                     param.options().dtype(trainable.dtype).layout(at::kSparse))
         .sparse_resize_and_clear_(param.sizes(), trainable.sparse_dim,
                                   param.dim() - trainable.sparse_dim);
   }
@@ -118,10 +119,11 @@ Trainable trainable_of(std::string name, const at::Tensor& param) {
            name, "' is a ", param.toString(),
            param.key_set().has(c10::DispatchKey::Python) ? " subclass" : "");
   }
-  return {std::move(name), param,
+  return {std::move(name), param, param.sizes().vec(),
           param.is_non_overlapping_and_dense()
               ? param.strides().vec()
-              : at::infer_dense_strides(param.sizes(), param.strides())};
+              : at::infer_dense_strides(param.sizes(), param.strides()),
+          param.scalar_type()};
 }
 
 std::string describe(const Trainable& trainable) {
@@ -162,6 +164,14 @@ void Bucket::collect(std::size_t m) {
     std::memcpy(flag, one.const_data_ptr(), one.nbytes());
   } else {
     std::memset(flag, 0, one.nbytes());
+  }
+}
+
+void Bucket::collect_nothing() {
+  if (kind == Kind::kSparse) {
+    alone = as_sparse(members[0].trainable, {});
+  } else if (kind == Kind::kInPlace) {
+    alone = as_dense(members[0], {});
   }
 }
 

@@ -25,7 +25,9 @@ at::Tensor lend(const at::Tensor& tensor);
 struct Trainable {
   std::string name;
   at::Tensor param;
+  std::vector<std::int64_t> sizes;
   std::vector<std::int64_t> strides;  ///< of its gradient; alike on all ranks
+  at::ScalarType dtype;               ///< of its gradient
   std::int64_t sparse_dim = 0;        ///< of its gradient, if that is sparse
   std::size_t owner = 0;  ///< its Destination, or 0; no bucket mixes owners
 };
@@ -65,7 +67,7 @@ struct Bucket {
   std::vector<Member> members;
   SharedBlock block;
   at::Tensor data;   ///< the gradients and the flags
-  at::Tensor flags;  ///< the flags alone
+  at::Tensor flags;  ///< the flags alone, and in the last bucket a Stamp
   at::Tensor one;    ///< the bytes of a set flag
   at::Tensor alone;  ///< unless copied, from collect() to deliver()
 
@@ -73,12 +75,14 @@ struct Bucket {
 
   /// The gradients alone.
   at::Tensor gradients() const {
-    return kind == Kind::kCopied ? data.slice(0, 0, -std::ssize(members))
-                                 : alone;
+    return kind == Kind::kCopied ? data.slice(0, 0, -flags.numel()) : alone;
   }
 
   /// Copies the `.grad` of member `m` into the bucket, or zeros if it has none.
   void collect(std::size_t m);
+
+  /// Readies the bucket for a reduction whose result nobody will use.
+  void collect_nothing();
 
   /// Call between collect() and the reduction. A GPU gets its flags here, all
   /// in one kernel.

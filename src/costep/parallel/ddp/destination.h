@@ -34,6 +34,14 @@ class Destination {
   /// Runs in the same order on all ranks, perhaps on the channel's thread.
   virtual void reduce(const Bucket& bucket, const Group& channel) = 0;
 
+  /// Where reduce() has left the bucket's flags.
+  virtual const at::Tensor& flags_of(const Bucket& bucket) const {
+    return bucket.flags;
+  }
+
+  /// Whether a pass that has failed can be completed, and then forgotten.
+  virtual bool can_drop_pass() const { return true; }
+
   /// Called for each bucket once all have been reduced.
   virtual void finish(Bucket& /*bucket*/) {}
 

@@ -9,6 +9,8 @@
 #include <map>
 #include <numeric>
 
+#include "costep/parallel/ddp/stamp.h"
+
 namespace costep::detail {
 namespace {
 
@@ -53,8 +55,12 @@ Bucket::Kind kind_for(const Trainable& trainable,
 struct Draft {
   Bucket bucket;
   std::int64_t elements = 0;  ///< that the gradients take
-  std::size_t full_at = 0;    ///< the place of its last member in the order
+  std::int64_t flags = 0;
+  std::size_t full_at = 0;  ///< the place of its last member in the order
 
+  at::ScalarType dtype() const {
+    return bucket.members.front().trainable.dtype;
+  }
   const at::Tensor& like() const {
     return bucket.members.front().trainable.param;
   }
@@ -73,35 +79,37 @@ std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
     const Bucket::Kind kind = kind_for(trainable, options);
     const bool alone = kind != Bucket::Kind::kCopied;
     const auto [entry, fresh] = open.try_emplace(
-        {trainable.owner, param.scalar_type(), param.get_device(), alone},
+        {trainable.owner, trainable.dtype, param.get_device(), alone},
         drafts.size());
     Draft& draft = fresh ? drafts.emplace_back() : drafts[entry->second];
     draft.bucket.kind = kind;
     draft.bucket.members.push_back({index, trainable, draft.elements});
     draft.full_at =
         place++ + (kind == Bucket::Kind::kInPlace ? trainables.size() : 0);
+    ++draft.flags;
+    const auto item = static_cast<std::int64_t>(elementSize(trainable.dtype));
     if (!alone) {
-      draft.elements += options.packed
-                            ? param.numel()
-                            : padded(param.nbytes()) / param.element_size();
+      draft.elements +=
+          options.packed ? param.numel() : padded(param.numel() * item) / item;
     }
-    if (alone || draft.elements * param.element_size() >= options.cap_bytes) {
+    if (alone || draft.elements * item >= options.cap_bytes) {
       open.erase(entry);
     }
   }
   std::ranges::sort(drafts, {}, &Draft::full_at);
+  drafts.back().flags += options.stamped ? kStampSlots : 0;
   return drafts;
 }
 
 void place(Draft& draft, const SharedBlock& block, std::int64_t start,
            bool lends) {
   Bucket& bucket = draft.bucket;
-  const at::ScalarType dtype = draft.like().scalar_type();
+  const at::ScalarType dtype = draft.dtype();
   bucket.block = block;
-  const std::int64_t size = draft.elements + std::ssize(bucket.members);
+  const std::int64_t size = draft.elements + draft.flags;
   bucket.data = draft.like().is_cpu()
                     ? block.tensor(start, {size}, dtype)
-                    : at::zeros({size}, draft.like().options());
+                    : at::zeros({size}, draft.like().options().dtype(dtype));
   bucket.flags = bucket.data.slice(0, draft.elements);
   bucket.one = at::ones({1}, dtype);
   if (bucket.kind != Bucket::Kind::kCopied) {
@@ -124,20 +132,24 @@ void place(Draft& draft, const SharedBlock& block, std::int64_t start,
 void agree_on_arrivals(const Group& channel, int root,
                        std::span<Arrival> arrivals,
                        std::span<Trainable> trainables) {
-  std::vector<std::array<std::int64_t, 3>> table;
+  std::vector<std::array<std::int64_t, 4>> table;
   table.reserve(arrivals.size());
   for (std::size_t i = 0; i < arrivals.size(); ++i) {
-    table.push_back({channel.rank() == root ? arrivals[i].turn : 0,
-                     arrivals[i].count, kind_of(trainables[i].param.grad())});
+    const at::Tensor& grad = trainables[i].param.grad();
+    table.push_back(
+        {channel.rank() == root ? arrivals[i].turn : 0, arrivals[i].count,
+         kind_of(grad),
+         grad.defined() ? static_cast<std::int64_t>(grad.scalar_type()) : 0});
   }
   channel.all_reduce(
-      at::from_blob(table.data(), {std::ssize(table), 3}, at::kLong),
+      at::from_blob(table.data(), {std::ssize(table), 4}, at::kLong),
       ReduceOp::kMax);
   for (std::size_t i = 0; i < arrivals.size(); ++i) {
-    const auto [turn, count, kind] = table[i];
+    const auto [turn, count, kind, dtype] = table[i];
     arrivals[i] = {turn, count};
     if (kind != 0) {
       trainables[i].sparse_dim = kind == kDense ? 0 : kind;
+      trainables[i].dtype = static_cast<at::ScalarType>(dtype);
     }
   }
 }
@@ -150,8 +162,8 @@ Buckets make_buckets(const Group& channel,
   std::vector<std::int64_t> starts{0};
   for (const Draft& draft : drafts) {
     const std::int64_t bytes =
-        (draft.elements + std::ssize(draft.bucket.members)) *
-        (draft.like().is_cpu() ? draft.like().element_size() : 0);
+        (draft.elements + draft.flags) *
+        (draft.like().is_cpu() ? elementSize(draft.dtype()) : 0);
     starts.push_back(starts.back() + padded(bytes));
   }
   const SharedBlock block = channel.allocate(starts.back());

@@ -15,8 +15,8 @@ struct Arrival {
 };
 
 /// Makes the ranks agree on what each has seen: on the turns of rank `root`, on
-/// the highest counts, and on which gradients are sparse. A trainable that has
-/// no `.grad` on any rank keeps its `sparse_dim`.
+/// the highest counts, and on which gradients are sparse, and their dtypes. A
+/// trainable that has no `.grad` on any rank stays as it is.
 void agree_on_arrivals(const Group& channel, int root,
                        std::span<Arrival> arrivals,
                        std::span<Trainable> trainables);
@@ -25,6 +25,7 @@ struct LayoutOptions {
   std::int64_t cap_bytes;
   bool lends;             ///< whether each `.grad` lies in its bucket
   bool in_place = false;  ///< whether large gradients stay out of the buckets
+  bool stamped = false;   ///< whether the last bucket has room for a Stamp
   bool packed = false;    ///< no gaps between gradients, as hooks expect
 };
 

@@ -5,15 +5,12 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <random>
 
 #include "costep/parallel/agreement.h"
 
 namespace costep::detail {
 namespace {
-
-constexpr const char* kStranded =
-    "a backward pass failed after some of its gradients had been sent, so the "
-    "ranks of DistributedDataParallel are out of step";
 
 constexpr const char* kHookExcluded =
     "shard_gradients and in_backward do their own reduction, so they cannot be "
@@ -29,11 +26,22 @@ Reducer::Reducer(Group channel, Model model, const LayoutOptions& options)
       joiner_(channel_),
       unowned_(make_averager({})),
       destinations_{unowned_},
-      expected_(model_.trainables.size()) {
+      replica_set_(gather_numbers(channel_, std::random_device()())[0] + 1) {
+  index_model();
+}
+
+void Reducer::index_model() {
+  positions_.clear();
   for (const Trainable& trainable : model_.trainables) {
     positions_.emplace(trainable.param.unsafeGetTensorImpl(),
                        positions_.size());
   }
+  std::vector<Trainable> weights = model_.trainables;
+  weights.insert(weights.end(), model_.frozen.begin(), model_.frozen.end());
+  check_.follow(std::move(weights));
+  expected_.assign(model_.trainables.size(), {});
+  learning_ = true;
+  buckets_.clear();
 }
 
 Reducer::~Reducer() {
@@ -49,6 +57,10 @@ void Reducer::watch() {
     params.push_back(trainable.param);
   }
   watch_.emplace(std::move(params), weak_from_this());
+  if (generation_++ > 0) {
+    return;
+  }
+  had_buffers_ = !model_.buffers().empty();
   // An idle rank repeats both with no gradients.
   for (const bool is_flush : {false, true}) {
     joiner_.enrol(&kPassNames[is_flush], kPassNames[is_flush], weak_from_this(),
@@ -57,6 +69,59 @@ void Reducer::watch() {
                     open_pass(/*synchronised=*/true, is_flush);
                     end_pass();
                   });
+  }
+}
+
+bool Reducer::has_unfrozen() const {
+  return std::ranges::any_of(model_.frozen, &at::Tensor::requires_grad,
+                             &Trainable::param);
+}
+
+bool Reducer::is_frozen() const {
+  return std::ranges::none_of(model_.trainables, &at::Tensor::requires_grad,
+                              &Trainable::param);
+}
+
+void Reducer::follow_module(const std::vector<Trainable>& params) {
+  check_in_use();
+  settle();
+  // One that is frozen for a while stays, so that ranks need not agree on when.
+  std::vector<Trainable> trainables;
+  std::vector<Trainable> frozen;
+  for (const Trainable& each : params) {
+    if (const Trainable* known = find(each.param)) {
+      trainables.push_back(*known);
+    } else if (!each.param.requires_grad()) {
+      frozen.push_back(each);
+    } else if (listener_of(each.param)) {
+      refuse("'", each.name,
+             "' has come to require a gradient, but belongs to "
+             "another wrapper or to an optimizer in backward");
+    } else {
+      trainables.push_back(each);
+    }
+  }
+  const auto sharded = [&](const std::vector<Trainable>& list) {
+    return std::ranges::count_if(
+        list, [&](const Trainable& each) { return is_assigned(each); });
+  };
+  if (trainables.empty() || sharded(trainables) != sharded(model_.trainables)) {
+    refuse(
+        "a parameter whose gradient is sharded, or the last trainable one, has "
+        "left the model; call unfuse_optimizer() first, or wrap the model "
+        "anew");
+  }
+  const auto impl = [](const Trainable& each) {
+    return each.param.unsafeGetTensorImpl();
+  };
+  const bool same =
+      std::ranges::equal(trainables, model_.trainables, {}, impl, impl);
+  if (!same || !std::ranges::equal(frozen, model_.frozen, {}, impl, impl)) {
+    model_.trainables = std::move(trainables);
+    model_.frozen = std::move(frozen);
+    index_model();
+    watch_.reset();
+    watch();
   }
 }
 
@@ -144,11 +209,9 @@ void Reducer::lay_out() {
       compression_ ? c10::str("compression to ", *compression_)
                    : "no compression"};
   for (Trainable& trainable : model_.trainables) {
-    if (is_assigned(trainable)) {
-      lines.push_back(c10::str("'", trainable.name, "' sharded"));
-    } else {
-      trainable.owner = 0;
-    }
+    trainable.owner = is_assigned(trainable) ? trainable.owner : 0;
+    lines.push_back(c10::str("'", trainable.name, "'") +
+                    (trainable.owner != 0 ? ", sharded" : ""));
   }
   require_agreement(
       channel_, "the ranks would reduce their gradients differently", lines);
@@ -158,6 +221,10 @@ void Reducer::lay_out() {
       channel_.shares_memory() && !layout_.lends && !has_hook() &&
       !compression_ &&
       std::ranges::max(gather_numbers(channel_, at::get_num_threads())) == 1;
+  // A hook does not reduce the stamp, and to read it would wait for a GPU.
+  layout_.stamped =
+      !has_hook() && std::ranges::all_of(model_.trainables, &at::Tensor::is_cpu,
+                                         &Trainable::param);
   buckets_ = make_buckets(channel_, model_.trainables, expected_, layout_);
   places_.resize(model_.trainables.size());
   std::vector<Buckets> owned(destinations_.size());
@@ -174,11 +241,9 @@ void Reducer::lay_out() {
   }
 }
 
-void Reducer::check_not_stranded() {
-  if (communicating_) {
-    channel_.abort(kStranded);
-    throw CommError(kStranded);
-  }
+void Reducer::fail(const std::string& reason) {
+  channel_.abort(reason);
+  throw CommError(reason);
 }
 
 void Reducer::settle() {
@@ -186,7 +251,7 @@ void Reducer::settle() {
     if (watch_) {
       watch_->settle();
     }
-    check_not_stranded();
+    complete_failed_pass();
   }
 }
 
@@ -198,20 +263,10 @@ void Reducer::check_in_use() const {
   }
 }
 
-void Reducer::check_still_frozen() const {
-  for (const Trainable& frozen : model_.frozen) {
-    if (frozen.param.requires_grad()) {
-      refuse("'", frozen.name,
-             "' was frozen when the model was wrapped, so its gradient would "
-             "not be averaged; wrap the model anew");
-    }
-  }
-}
-
 void Reducer::note_forward() {
   check_in_use();
-  check_still_frozen();
   settle();
+  check_.observe(/*before_step=*/false);
   last_forward_syncs_ = suspended_ == 0;
   any_forward_syncs_ |= suspended_ == 0;
 }

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "costep/optim/backward_watch.h"
+#include "costep/parallel/ddp/buffers.h"
 #include "costep/parallel/ddp/reductions.h"
+#include "costep/parallel/ddp/replica_check.h"
 
 namespace costep::detail {
 
@@ -21,10 +24,12 @@ class Reducer final : public BackwardListener,
  public:
   struct Model {
     std::vector<Trainable> trainables;
-    std::vector<Trainable> frozen;  ///< must not come to require gradients
+    std::vector<Trainable> frozen;
 
     /// The buffers as they are now.
-    std::function<std::vector<at::Tensor>()> buffers;
+    std::function<TensorsByName()> buffers;
+
+    bool checks_replicas = true;
 
     // These two are only compared.
     const void* module = nullptr;
@@ -40,6 +45,16 @@ class Reducer final : public BackwardListener,
 
   /// Starts to follow backward passes.
   void watch();
+
+  /// Between passes, takes on the module's present parameters if they have
+  /// changed, or any has been unfrozen. That begins a new generation.
+  void follow_module(const std::vector<Trainable>& params);
+  bool has_unfrozen() const;
+  bool is_frozen() const;  ///< whether all parameters are
+  std::int64_t generation() const { return generation_; }
+
+  /// Whether the ranks' weights must be alike.
+  bool checks_replicas() const { return model_.checks_replicas && !has_hook(); }
 
   /// Stops for good, because another reducer takes the parameters over.
   void retire() { watch_.reset(); }
@@ -60,7 +75,7 @@ class Reducer final : public BackwardListener,
   void set_broadcast_buffers(bool on) { broadcasts_buffers_ = on; }
 
   /// Copies the buffers of rank `root`, if passes do.
-  void broadcast_buffers(int root) const;
+  void broadcast_buffers(int root);
 
   // How gradients are reduced. One of these two may be called, once.
 
@@ -88,14 +103,20 @@ class Reducer final : public BackwardListener,
 
   /// Passes are synchronised while the sum of all `change` is zero.
   void suspend(int change) { suspended_ += change; }
+  bool is_suspended() const { return suspended_ != 0; }
 
   /// A forward pass with gradients begins. Whether synchronisation is suspended
   /// now decides for the backward pass that follows.
   void note_forward();
 
   /// Call between passes. If the last one failed halfway through its buckets,
-  /// the ranks are out of step, and this fails the channel and throws.
+  /// this completes it. Unless it has failed on all ranks, they are out of
+  /// step, and this fails the channel and throws.
   void settle();
+  bool is_stranded() const { return communicating_; }
+
+  /// Forgets the steps since the last pass, in which the ranks may differ.
+  void restart_counting();
 
   /// Refuses if the reducer has been retired.
   void check_in_use() const;
@@ -110,11 +131,20 @@ class Reducer final : public BackwardListener,
   void begin_pass() override;
   void gradient_ready(std::size_t index, bool again) override;
   void end_pass() override;
+  void before_step() override;
+  void after_step(const void* optimizer) override;
+  bool has_unused_gradients() const override;
+  std::int64_t replica_set(const at::Tensor& param) const override;
   void translate_error() const override { model_.translate_error(); }
   bool serves_passes_apart() const override;
   void end_pass_apart(Swap swap) override;
 
  private:
+  static constexpr const char* kStranded =
+      "a backward pass failed after some of its gradients had been sent, so "
+      "the "
+      "ranks of DistributedDataParallel are out of step";
+
   /// Of a pass and of a flush, as events of the joiner.
   static constexpr std::array kPassNames{
       "backward()", "step() without a synchronised backward()"};
@@ -130,8 +160,12 @@ class Reducer final : public BackwardListener,
   };
 
   void require_plain_averaging() const;
-  void check_not_stranded();
-  void check_still_frozen() const;
+  void index_model();
+  void complete_failed_pass();
+  [[noreturn]] void fail(const std::string& reason);
+  bool defers_pass() const;
+  Stamp stamp(const TensorsByName& buffers) const;
+  Agreement agreement(StampField field) const;
   void open_pass(bool synchronised, bool is_flush = false);
   void lay_out();
   void start_filling();
@@ -161,6 +195,24 @@ class Reducer final : public BackwardListener,
   std::optional<bool> last_forward_syncs_;  // since the last pass
   bool any_forward_syncs_ = false;          // likewise
 
+  std::int64_t generation_ = 0;
+  const std::int64_t replica_set_;
+  bool had_buffers_ = false;
+  ReplicaCheck check_;
+
+  // What has happened between passes; see reducer_steps.cpp.
+  std::map<const void*, std::uint32_t> steps_;  // by optimizer
+  std::int64_t steps_without_pass_ = 0;
+  std::uint64_t mark_ = 0;  // the graph_mark() of the last step
+  bool sees_steps_ = false;
+  bool in_step_ = false;
+  bool unused_ = false;       // a pass has followed the last step
+  bool local_ = false;        // the last pass ran under no_sync()
+  bool deferred_ = false;     // the last pass has left its averaging to a step
+  bool has_forward_ = false;  // the last pass went through the wrapper
+  bool any_had_forward_ = false;
+  bool trains_bare_ = false;
+
   // The present pass.
   Pass pass_;
   std::int64_t passes_ = 0;
@@ -171,6 +223,7 @@ class Reducer final : public BackwardListener,
   std::vector<Progress> progress_;  // by bucket
   std::size_t launched_ = 0;
   bool communicating_ = false;
+  bool finishing_ = false;
   std::vector<Work> works_;
 };
 

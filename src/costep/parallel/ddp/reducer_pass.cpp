@@ -2,7 +2,6 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "costep/parallel/broadcast.h"
 #include "costep/parallel/ddp/reducer.h"
 
 namespace costep::detail {
@@ -13,23 +12,34 @@ void Reducer::before_gradient() {
 }
 
 void Reducer::begin_pass() {
-  check_not_stranded();
-  check_still_frozen();
+  complete_failed_pass();
+  if (has_unfrozen()) {
+    refuse(
+        "a parameter has been unfrozen, and this pass has not gone through the "
+        "wrapper's forward(), which takes such changes in");
+  }
   // As in PyTorch the forward pass decides. Where that says nothing, or two of
   // them differ, no_sync() must hold now for the gradients to stay local.
   const std::optional<bool> last = std::exchange(last_forward_syncs_, {});
   const bool any = std::exchange(any_forward_syncs_, false);
-  open_pass(last.value_or(false) || (suspended_ == 0 && (any || !last)));
+  local_ = !last.value_or(false) && (suspended_ != 0 || (!any && last));
+  has_forward_ = last.has_value();
+  any_had_forward_ |= has_forward_;
+  deferred_ = !local_ && defers_pass();
+  unused_ = true;
+  steps_without_pass_ = 0;
+  open_pass(!local_ && !deferred_);
 }
 
 void Reducer::flush() {
+  local_ = deferred_ = false;
   open_pass(/*synchronised=*/true, /*is_flush=*/true);
   end_pass();
 }
 
 void Reducer::open_pass(bool synchronised, bool is_flush) {
   pass_ = {.is_flush = is_flush};
-  averaged_ = false;
+  averaged_ = finishing_ = false;
   if (synchronised) {
     pass_.quorum = joiner_.announce(&kPassNames[is_flush]);
   }
@@ -112,9 +122,9 @@ void Reducer::end_pass() {
 }
 
 void Reducer::finish_pass() {
-  const int root = pass_.quorum->root;
+  finishing_ = true;
   if (learning_) {
-    agree_on_arrivals(channel_, root, seen_, model_.trainables);
+    agree_on_arrivals(channel_, pass_.quorum->root, seen_, model_.trainables);
     expected_ = seen_;
     learning_ = pass_.is_flush;
     buckets_.clear();
@@ -128,6 +138,11 @@ void Reducer::finish_pass() {
     }
     progress_[bucket->index].missing = 0;
     launch_ready();
+  }
+  const bool sends_buffers = broadcasts_buffers_ && layout_.stamped;
+  TensorsByName buffers = sends_buffers ? model_.buffers() : TensorsByName();
+  if (layout_.stamped) {
+    write_stamp(stamp(buffers), buckets_.back()->flags, buckets_.back()->one);
   }
   // A hook that starts in take() need not wait for the earlier buckets.
   Buckets leaving;
@@ -144,24 +159,78 @@ void Reducer::finish_pass() {
   for (const auto& bucket : leaving) {
     destination_of(*bucket)->reduce(*bucket, channel_);
   }
+  if (agreement(kPassField) == Agreement::kDifferent) {
+    fail(
+        "the ranks are out of step: they are not in the same backward pass. "
+        "One has skipped a pass or run one more, has taken another number of "
+        "steps, or has had a pass fail. Each rank's loss must reach a "
+        "parameter, so in place of a constant use the output times 0; and run "
+        "passes of one rank alone under no_sync()");
+  }
   for (const auto& bucket : buckets_) {
     destination_of(*bucket)->finish(*bucket);
   }
   communicating_ = false;
-  broadcast_buffers(root);
+  steps_.clear();
+  if (sends_buffers) {
+    detail::broadcast_buffers(channel_, std::move(buffers), pass_.quorum->root,
+                              agreement(kBuffersField) == Agreement::kSame);
+  } else {
+    broadcast_buffers(pass_.quorum->root);
+  }
+  check_.conclude(channel_, agreement(kWeightsField));
 }
 
-void Reducer::broadcast_buffers(int root) const {
-  if (!broadcasts_buffers_) {
+Agreement Reducer::agreement(StampField field) const {
+  const Bucket& last = *buckets_.back();
+  return layout_.stamped
+             ? read_stamp(field, destination_of(last)->flags_of(last))
+             : Agreement::kAllAbstain;
+}
+
+/// The peers may be waiting for this pass's other buckets. It sends them, with
+/// a stamp that only another failed pass has, and uses none of the results.
+void Reducer::complete_failed_pass() {
+  if (!communicating_) {
     return;
   }
-  // A retained graph may have saved running statistics, whose values it does
-  // not use. The aliases keep autograd from objecting.
-  std::vector<at::Tensor> aliases = model_.buffers();
-  for (at::Tensor& buffer : aliases) {
-    buffer = buffer.is_inference() ? buffer : buffer.variable_data();
+  // A `.grad` that lies in its bucket would get those results.
+  const auto has_gradient = [](const Trainable& each) {
+    return each.param.grad().defined();
+  };
+  bool can =
+      layout_.stamped && !finishing_ &&
+      !(layout_.lends && std::ranges::any_of(model_.trainables, has_gradient));
+  for_each_destination([&](Destination& each) { can &= each.can_drop_pass(); });
+  if (!can) {
+    fail(kStranded);
   }
-  broadcast_all(channel_, aliases, root);
+  finishing_ = true;
+  write_stamp({~std::uint32_t{0}}, buckets_.back()->flags,
+              buckets_.back()->one);
+  for (const Work& work : std::exchange(works_, {})) {
+    work.wait();
+  }
+  for (const auto& bucket : std::span(buckets_).subspan(launched_)) {
+    if (const auto to = destination_of(*bucket); to->take(*bucket)) {
+      bucket->collect_nothing();
+      to->reduce(*bucket, channel_);
+    }
+  }
+  if (agreement(kPassField) == Agreement::kDifferent) {
+    fail(kStranded);
+  }
+  communicating_ = false;
+}
+
+void Reducer::broadcast_buffers(int root) {
+  if (broadcasts_buffers_) {
+    TensorsByName buffers = model_.buffers();
+    had_buffers_ |= !buffers.empty();
+    if (had_buffers_) {  // or else the ranks need not meet
+      detail::broadcast_buffers(channel_, std::move(buffers), root, false);
+    }
+  }
 }
 
 void Reducer::end_pass_apart(Swap swap) {
@@ -181,9 +250,10 @@ void Reducer::end_pass_apart(Swap swap) {
       swap(param, layout_.lends && grad.defined() ? grad.clone() : grad);
     }
   });
+  trains_bare_ = true;  // no step follows on this rank
   begin_pass();
   end_pass();
-  averaged_ = false;
+  averaged_ = unused_ = false;
 }
 
 }  // namespace costep::detail

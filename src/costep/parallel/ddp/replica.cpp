@@ -27,6 +27,8 @@ namespace {
 /// An event, where running out of inputs is an error.
 constexpr const char* kForward = "forward()";
 
+constexpr const char* kBuffers = "forward() of a frozen model";
+
 /// The defined tensors, each under the first name that it has.
 std::vector<Trainable> distinct(const Replica::TensorsByName& tensors) {
   std::vector<Trainable> found;
@@ -37,6 +39,28 @@ std::vector<Trainable> distinct(const Replica::TensorsByName& tensors) {
     }
   }
   return found;
+}
+
+std::vector<Trainable> parameters_in(const Replica::TensorsByName& params,
+                                     const std::vector<at::Tensor>& sparse) {
+  std::vector<Trainable> entries = distinct(params);
+  for (Trainable& entry : entries) {
+    check_param(entry.param, &entry - entries.data());
+    const auto is_it = [&](const auto& t) { return t.is_same(entry.param); };
+    entry.sparse_dim = std::ranges::any_of(sparse, is_it) ? 1 : 0;
+  }
+  return entries;
+}
+
+/// The dense buffers, each under the first name that it has.
+TensorsByName dense_buffers(TensorsByName buffers) {
+  std::unordered_set<const void*> seen;
+  std::erase_if(buffers, [&](const auto& buffer) {
+    const at::Tensor& tensor = buffer.second;
+    return !tensor.defined() || tensor.layout() != at::kStrided ||
+           !seen.insert(tensor.unsafeGetTensorImpl()).second;
+  });
+  return buffers;
 }
 
 std::int64_t cap_in_bytes(double mebibytes) {
@@ -106,17 +130,17 @@ Replica::Replica(const Model& model, const Group& group,
   std::vector<std::string> lines{
       c10::str("buckets of ", layout.cap_bytes, " bytes"),
       c10::str("broadcast_buffers ", options.broadcast_buffers),
+      c10::str("check_replicas ", options.check_replicas),
       c10::str("init_sync ", options.init_sync),
       c10::str("find_unused_parameters ", options.find_unused_parameters)};
-  Reducer::Model sorted{.buffers = model.live_buffers,
-                        .module = model.module,
-                        .group = group,
-                        .translate_error = model.translate_error};
+  Reducer::Model sorted{
+      .buffers = [live = model.live_buffers] { return dense_buffers(live()); },
+      .checks_replicas = options.check_replicas,
+      .module = model.module,
+      .group = group,
+      .translate_error = model.translate_error};
   std::vector<at::Tensor> everything;
-  for (Trainable& entry : distinct(model.params)) {
-    check_param(entry.param, everything.size());
-    const auto is_it = [&](const auto& t) { return t.is_same(entry.param); };
-    entry.sparse_dim = std::ranges::any_of(model.sparse, is_it) ? 1 : 0;
+  for (Trainable& entry : parameters_in(model.params, model.sparse)) {
     const bool trains = entry.param.requires_grad();
     lines.push_back(c10::str(
         trains ? "the parameter " : "the frozen parameter ", describe(entry)));
@@ -124,8 +148,8 @@ Replica::Replica(const Model& model, const Group& group,
     (trains ? sorted.trainables : sorted.frozen).push_back(std::move(entry));
   }
   for (const Trainable& entry : distinct(model.buffers)) {
-    lines.push_back("the buffer " + describe(entry));
-    everything.push_back(entry.param);
+    lines.push_back(c10::str("the buffer '", entry.name, "', ", entry.dtype,
+                             entry.param.sizes()));
   }
   const Predecessors predecessors = predecessors_of(sorted);
   require_agreement(group, "DistributedDataParallel: the ranks' models differ",
@@ -154,11 +178,32 @@ Replica::Replica(const Model& model, const Group& group,
     fusion.core->placement.reset();
   }
   reducer_->watch();
+  reducer_->joiner().enrol(
+      kBuffers, kBuffers, reducer_, [reducer = &*reducer_] {
+        reducer->broadcast_buffers(reducer->joiner().announce(kBuffers).root);
+      });
   if (options.init_sync) {
     broadcast_all(reducer_->channel(), everything, 0);
+    broadcast_buffers(reducer_->channel(), dense_buffers(model.buffers), 0,
+                      /*same_outline=*/true);
   }
   for (const Fusion& fusion : predecessors.optimizers) {
     fuse(reducer_, fusion);
+  }
+}
+
+void Replica::follow_module(const TensorsByName& params,
+                            const std::vector<at::Tensor>& sparse) {
+  if (!in_backward()) {  // as when a checkpoint runs forward again
+    reducer_->follow_module(parameters_in(params, sparse));
+  }
+}
+
+void Replica::after_forward() {
+  // No pass will reach a frozen model, but its buffers may have changed.
+  if (c10::GradMode::is_enabled() && !in_backward() &&
+      !reducer_->is_suspended() && reducer_->is_frozen()) {
+    reducer_->broadcast_buffers(reducer_->joiner().announce(kBuffers).root);
   }
 }
 
@@ -241,11 +286,15 @@ void Replica::end_join(bool had_last_inputs) {
       static_cast<int>(std::max_element(lasted.rbegin(), lasted.rend()).base() -
                        1 - lasted.begin());
   std::vector<at::Tensor> tensors;
-  for (const Trainable& trainable : reducer_->model().trainables) {
-    tensors.push_back(trainable.param);
+  const Reducer::Model& model = reducer_->model();
+  for (const auto* weights : {&model.trainables, &model.frozen}) {
+    for (const Trainable& weight : *weights) {
+      tensors.push_back(weight.param);
+    }
   }
   broadcast_all(channel, tensors, root);
   reducer_->broadcast_buffers(root);
+  reducer_->restart_counting();
   if (!had_last_inputs) {
     reducer_->drop_gradients();
   }

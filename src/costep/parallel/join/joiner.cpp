@@ -116,11 +116,24 @@ Quorum Joiner::exchange(std::int64_t& event) const {
   return quorum;
 }
 
+void share_weights(const Group& channel, const Quorum& quorum,
+                   at::TensorList params) {
+  if (quorum.full) {
+    return;
+  }
+  std::vector<at::Tensor> aliases;  // of which autograd takes no notice
+  for (const at::Tensor& param : params) {
+    aliases.push_back(param.variable_data());
+  }
+  broadcast_all(channel, aliases, quorum.root);
+}
+
 void share_gradients(const Group& channel, const Quorum& quorum,
                      at::TensorList params) {
   if (quorum.full) {
     return;
   }
+  share_weights(channel, quorum, params);
   std::vector<Outline> outlines(params.size());
   for (std::size_t i = 0; i < params.size(); ++i) {
     if (const at::Tensor& grad = params[i].grad(); grad.defined()) {

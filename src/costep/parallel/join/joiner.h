@@ -71,8 +71,12 @@ auto blame_uneven_inputs(const auto& communicate) try {
       "different numbers of batches, run the loop under its join())"));
 }
 
-/// Gives the idle ranks the root's `.grad` of `params`, which it may have
-/// clipped or accumulated since they were averaged.
+/// Gives the idle ranks the root's weights, which its loop may have edited.
+void share_weights(const Group& channel, const Quorum& quorum,
+                   at::TensorList params);
+
+/// The same, and the root's `.grad`, which it may have clipped or accumulated
+/// since they were averaged.
 void share_gradients(const Group& channel, const Quorum& quorum,
                      at::TensorList params);
 

@@ -69,12 +69,13 @@ class Fused final : public ShardedUpdate {
     shards_.clear();
     partition_ = Partition(channel_.size());
     std::exchange(shared_, {});
+    regrouped_ = true;
     const auto alive = std::exchange(wrappers_, {});
     for_each_param(groups, [&](const ParamGroup& group, std::size_t index,
                                const at::Tensor& param) {
       if (const auto wrapper = wrapper_of(param);
           wrapper && wrapper->joiner().has(&core)) {
-        wrappers_.try_emplace(wrapper);
+        wrappers_.try_emplace(wrapper, wrapper->generation());
         if (!alone_ && wrapper->model().group == group_ && param.is_cpu()) {
           add(*wrapper->find(param), group, index);
         }
@@ -106,11 +107,15 @@ class Fused final : public ShardedUpdate {
 
   Group group_;  // of the first wrapper; others' parameters are not divided
   bool alone_;   // whether this rank takes ordinary steps
+  bool regrouped_ = false;  // since the last step
   SharedState shared_;
   std::optional<std::uint64_t> as_lent_;  // the digest of the unedited state
 
-  /// Each with the last_average() that the last step used.
-  std::map<std::shared_ptr<Reducer>, std::int64_t> wrappers_;
+  struct Seen {
+    std::int64_t generation;
+    std::int64_t average = 0;  ///< the last_average() of the last step
+  };
+  std::map<std::shared_ptr<Reducer>, Seen> wrappers_;
 };
 
 StepResult Fused::step(OptimizerCore& core, const StepOptions& options) {
@@ -119,9 +124,9 @@ StepResult Fused::step(OptimizerCore& core, const StepOptions& options) {
     const at::Tensor& grad = shard.trainable.param.grad();
     return grad.defined() && grad.is_sparse();  // as the first pass has shown
   });
-  for (const auto& [wrapper, average] : wrappers_) {
+  for (const auto& [wrapper, seen] : wrappers_) {
     wrapper->settle();
-    stale |= wrapper->is_retired();
+    stale |= wrapper->is_retired() || wrapper->generation() != seen.generation;
     if (wrapper->joiner().options.enabled && !wrapper->is_retired()) {
       joining = wrapper.get();
     }
@@ -132,10 +137,15 @@ StepResult Fused::step(OptimizerCore& core, const StepOptions& options) {
   if (shards_.empty() && joining == nullptr) {
     return core.plan().run(options);
   }
-  Settings settings(core.groups, options);
+  Settings settings(core.groups, options, [&](const at::Tensor& param) {
+    return std::ranges::any_of(wrappers_, [&](const auto& wrapper) {
+      return wrapper.first->find(param) != nullptr;
+    });
+  });
+  Quorum quorum;
   if (joining != nullptr) {
     std::vector<at::Tensor> params = params_of(core.groups);
-    const Quorum quorum = joining->joiner().announce(&core);
+    quorum = joining->joiner().announce(&core);
     std::erase_if(params, [&](const at::Tensor& param) {
       if (!quorum.here) {
         param.mutable_grad().reset();
@@ -145,13 +155,15 @@ StepResult Fused::step(OptimizerCore& core, const StepOptions& options) {
     settings.share(joining->channel(), quorum);
     share_gradients(joining->channel(), quorum, params);
   }
-  if (!shards_.empty() && !can_share(core, settings)) {
+  if (!quorum.full) {
+    settle(core);  // an idle rank misses what the loop does to the state
+  } else if (!shards_.empty() && !can_share(core, settings)) {
     require_local_update(core);
   }
   if (settings.overflowed()) {
     return {.skipped = true};
   }
-  if (shards_.empty()) {
+  if (shards_.empty() || !quorum.full) {
     return core.plan(settings.groups()).run(settings.options());
   }
   shared_.begin_writing(channel_);
@@ -171,21 +183,22 @@ bool Fused::can_share(OptimizerCore& core, const Settings& settings) {
           can &= grad.layout() == at::kStrided || find(index) == nullptr;
         }
       });
-  constexpr std::int64_t kDoubt = 1;
-  constexpr std::int64_t kEdited = 2;
-  const std::uint64_t hash = fingerprint(core, settings);
-  auto own = static_cast<std::int64_t>(hash << 2);
-  own |= whole_ && as_lent_ != digest_of_state(core) ? kEdited : 0;
-  for (auto& [wrapper, used] : wrappers_) {
+  int any = can ? 0 : kDoubt;
+  any |= whole_ && as_lent_ != digest_of_state(core) ? kEdited : 0;
+  any |= std::exchange(regrouped_, false) ? kRegrouped : 0;
+  bool checks = true;
+  for (auto& [wrapper, seen] : wrappers_) {
     const std::int64_t average = wrapper->last_average();
-    own |= std::exchange(used, average) == average || average == 0 ? kDoubt : 0;
+    any |= std::exchange(seen.average, average) == average || average == 0
+               ? kDoubt
+               : 0;
+    checks &= wrapper->checks_replicas();
   }
-  std::int64_t any = can ? 0 : kDoubt;
-  bool same = true;
-  for (const std::int64_t each : blame_uneven_inputs(
-           [&] { return gather_numbers(channel_, own | any); })) {
-    any |= each;
-    same &= each >> 2 == own >> 2;
+  const std::uint64_t hash = fingerprint(core, settings);
+  const bool same = compare(hash, any);
+  if ((any & kRegrouped) != 0) {  // perhaps on one rank, for its own parameters
+    settle(core);
+    std::exchange(shared_, {});
   }
   if ((any & kDoubt) != 0) {
     std::uint64_t digest = can ? 0 : 1;
@@ -196,16 +209,25 @@ bool Fused::can_share(OptimizerCore& core, const Settings& settings) {
       return false;
     }
   }
-  if (!same) {
+  if (!same && checks) {
     agree(hash, settings);  // which says how they differ
+  }
+  const auto error =
+      same && (any & kWritten) != 0 ? compare_written() : std::nullopt;
+  if (error && checks) {
+    refuse(*error);
+  }
+  if (!same || error) {
+    return false;
   }
   if ((any & kEdited) != 0) {
     settle(core);
-    if (!all_equal(channel_, digest_of_state(core))) {
+    can = all_equal(channel_, digest_of_state(core));
+    if (!can && checks) {
       refuse(kStatesDiffer);
     }
   }
-  return true;
+  return can;
 }
 
 }  // namespace

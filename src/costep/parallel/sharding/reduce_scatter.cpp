@@ -29,10 +29,10 @@ ReduceScatter::ReduceScatter(std::shared_ptr<Bucket> bucket,
       totals[rank] += room_for(shard->elements_of(rank), *bucket_);
     }
   }
-  std::int64_t offset = room_for(std::ssize(shards_), *bucket_);
+  std::int64_t offset = room_for(bucket_->flags.numel(), *bucket_);
   received_ =
       at::zeros({offset + std::ranges::max(totals)}, bucket_->data.options());
-  flags_ = received_.narrow(0, 0, std::ssize(shards_));
+  flags_ = received_.narrow(0, 0, bucket_->flags.numel());
   for (const Shard* shard : shards_) {
     runs_.push_back(
         received_.narrow(0, offset, shard->elements_of(channel.rank())));

@@ -15,6 +15,8 @@ class ReduceScatter {
 
   std::span<Shard* const> shards() const { return shards_; }
 
+  const at::Tensor& flags() const { return flags_; }
+
   /// Averages, and multiplies by `weight`.
   void run(const Group& channel, double weight) const;
 

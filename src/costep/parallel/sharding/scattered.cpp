@@ -39,6 +39,10 @@ class Scattered final : public ShardedUpdate, public Destination {
   void begin_pass(const Pass& pass) override;
   bool take(Bucket& bucket) override;
   void reduce(const Bucket& bucket, const Group& channel) override;
+  const at::Tensor& flags_of(const Bucket& bucket) const override {
+    return scatters_.at(bucket.index).flags();
+  }
+  bool can_drop_pass() const override { return !updating_; }
   void end_pass() override;
   bool is_unattended() const override { return timing_ == Timing::kUnattended; }
 
@@ -110,9 +114,16 @@ StepResult Scattered::step(OptimizerCore& core, const StepOptions& options) {
         "scale or norm; fuse the optimizer without in_backward");
   }
   for (std::size_t i = 0; stage_ != Stage::kIdle && i < params.size(); ++i) {
+    if (stage_ == Stage::kUpdated && !params[i].grad().defined()) {
+      stage_ = Stage::kIdle;
+      drop_gradients();
+      refuse("the .grad of '", shards_[i].trainable.name,
+             "' was dropped before step(), but with in_backward the update had "
+             "already run and cannot be skipped");
+    }
     if (seals_->is_replaced(i)) {
       refuse("the sealed .grad of '", shards_[i].trainable.name,
-             "' was replaced between backward() and step(); to edit "
+             "' was replaced or written between backward() and step(); to edit "
              "gradients, fuse the optimizer without shard_gradients and "
              "in_backward");
     }
@@ -134,7 +145,9 @@ StepResult Scattered::step(OptimizerCore& core, const StepOptions& options) {
   if (stage_ == Stage::kIdle) {
     reducer_->flush();
   }
-  settings.share(reducer_->channel(), reducer_->joiner().announce(&core));
+  const Quorum quorum = reducer_->joiner().announce(&core);
+  settings.share(channel_, quorum);
+  share_weights(channel_, quorum, params);
   StepResult result =
       agree_and_update(core, settings, [&](const Shard& shard, int) {
         const auto [scatter, member] = sources_[shard.index];
@@ -202,7 +215,7 @@ void Scattered::adopt(const Buckets& buckets) {
 }
 
 void Scattered::begin_pass(const Pass& pass) {
-  seals_->unseal();
+  seals_->begin_pass();
   pass_ = pass;
   updating_.reset();
   if (pass.is_flush) {
@@ -230,6 +243,7 @@ void Scattered::begin_pass(const Pass& pass) {
   cut_state(*core);
   updating_.emplace(core->groups, StepOptions());
   updating_->share(reducer_->channel(), *pass.quorum);
+  share_weights(channel_, *pass.quorum, params);
   updated_with_ = updating_->hash();
   to_agree_on_ = updated_with_ ^ history(*core);
   written_.clear();
@@ -258,7 +272,10 @@ void Scattered::reduce(const Bucket& bucket, const Group& channel) {
   for (std::size_t m = 0; m < bucket.members.size(); ++m) {
     if (const at::Tensor run = scatter.gradient(m); run.defined()) {
       Shard& shard = *written_.emplace_back(scatter.shards()[m]);
-      shard.open(channel.rank(), bucket.members[m].view);
+      const at::Tensor& view = bucket.members[m].view;
+      const at::TensorOptions options = shard.trainable.param.options();
+      shard.open(channel.rank(),
+                 view.dtype() == options.dtype() ? view : shard.empty(options));
       step.add(group_of(updating_->groups(), shard.index), shard.index,
                shard.own, run, core->states[shard.index]);
     }

@@ -36,10 +36,29 @@ bool Seals::is_sealed(std::size_t i) const {
          is_intact(entries_[i].seal);
 }
 
+bool Seals::is_replaced(std::size_t i) const {
+  const Entry& entry = entries_[i];
+  return params_[i].grad().defined() &&
+         (!is_sealed(i) ||
+          (entry.older && entry.older->current_version() != entry.writes));
+}
+
+void Seals::begin_pass() {
+  unseal();
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    const at::Tensor& grad = params_[i].grad();
+    entries_[i].older.reset();
+    if (grad.defined() && !grad.is_inference()) {
+      entries_[i].older = grad.unsafeGetTensorImpl()->version_counter();
+    }
+  }
+}
+
 void Seals::seal() {
   unseal();
   for (std::size_t i = 0; i < params_.size(); ++i) {
-    auto& [seal, hidden] = entries_[i];
+    auto& [seal, hidden, older, writes] = entries_[i];
+    writes = older ? older->current_version() : 0;
     seal = is_intact(seal) ? seal : seal_for(params_[i]);
     hidden = std::exchange(params_[i].mutable_grad(), seal);
   }

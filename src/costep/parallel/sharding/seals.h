@@ -23,15 +23,19 @@ class Seals {
   /// Brings back each gradient whose seal is still in place.
   void unseal();
 
-  /// Whether the user has put something other than nothing in a seal's place.
-  bool is_replaced(std::size_t i) const {
-    return params_[i].grad().defined() && !is_sealed(i);
-  }
+  /// Unseals, and takes note of the gradients, which the user may hold.
+  void begin_pass();
+
+  /// Whether the user has put something other than nothing in a seal's place,
+  /// or has written behind it, to a gradient that is older than the pass.
+  bool is_replaced(std::size_t i) const;
 
  private:
   struct Entry {
     at::Tensor seal;
     at::Tensor hidden;
+    std::optional<c10::VariableVersion> older;  ///< counts the writes to that
+    std::uint32_t writes = 0;                   ///< when it was sealed
   };
 
   bool is_sealed(std::size_t i) const;

@@ -29,10 +29,17 @@ void for_each_option(auto&& options, const auto& visit) {
 }  // namespace
 
 Settings::Settings(std::span<const ParamGroup> groups,
-                   const StepOptions& options)
+                   const StepOptions& options,
+                   c10::function_ref<bool(const at::Tensor&)> is_replicated)
     : own_(groups),
       options_{options.grad_scale, options.loss_scale, options.grad_norm} {
   check_step_options(options);
+  for (int g = 0; g < std::ssize(groups); ++g) {
+    if (!is_replicated ||
+        std::ranges::any_of(groups[g].params, is_replicated)) {
+      common_.push_back(g);
+    }
+  }
   overflowed_ =
       options.found_inf.defined() && at::Tensor(options.found_inf).is_nonzero();
   if (options.scaler_scale.defined()) {
@@ -42,7 +49,7 @@ Settings::Settings(std::span<const ParamGroup> groups,
 
 /// Calls `visit(group, name, number)` for each setting.
 void Settings::for_each(const auto& visit) const {
-  for (int g = 0; g < std::ssize(groups()); ++g) {
+  for (const int g : common_) {
     for_each_option(groups()[g].options(), [&](const auto& name, double value) {
       visit(g, name, value);
     });
@@ -89,7 +96,8 @@ void Settings::share(const Group& channel, const Quorum& quorum) {
   }
   borrowed_.assign(own_.begin(), own_.end());
   auto next = numbers.begin();
-  for (ParamGroup& group : borrowed_) {
+  for (const int g : common_) {
+    ParamGroup& group = borrowed_[g];
     OptionMap taken = group.options();
     for_each_option(taken, [&]<class T>(const auto&, T& number) {
       number = static_cast<T>(*next++);

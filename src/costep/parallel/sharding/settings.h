@@ -9,8 +9,10 @@ namespace costep::detail {
 /// options of the groups and of the step. `groups` must outlive it.
 class Settings {
  public:
-  /// Reads a scaler's tensors, which may wait for a GPU.
-  Settings(std::span<const ParamGroup> groups, const StepOptions& options);
+  /// Reads a scaler's tensors, which may wait for a GPU. With `is_replicated`,
+  /// a group that has no such parameter is this rank's own affair.
+  Settings(std::span<const ParamGroup> groups, const StepOptions& options,
+           c10::function_ref<bool(const at::Tensor&)> is_replicated = {});
 
   std::span<const ParamGroup> groups() const {
     return borrowed_.empty() ? own_ : borrowed_;
@@ -34,6 +36,7 @@ class Settings {
 
   std::span<const ParamGroup> own_;
   std::vector<ParamGroup> borrowed_;
+  std::vector<int> common_;  // the groups that count
   StepOptions options_;
   bool overflowed_;
 };

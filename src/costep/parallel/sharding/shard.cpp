@@ -9,9 +9,10 @@ namespace {
 
 bool lies_as(const at::Tensor& tensor, const Shard& shard) {
   bool alike = (is_plain(tensor) || is_plain_on_gpu(tensor)) &&
-               tensor.sizes() == shard.sizes;
-  for (std::size_t dim = 0; alike && dim < shard.sizes.size(); ++dim) {
-    alike = shard.sizes[dim] == 1 ||
+               tensor.sizes() == shard.trainable.sizes;
+  for (std::size_t dim = 0; alike && dim < shard.trainable.sizes.size();
+       ++dim) {
+    alike = shard.trainable.sizes[dim] == 1 ||
             tensor.strides()[dim] == shard.trainable.strides[dim];
   }
   return alike;
@@ -20,17 +21,17 @@ bool lies_as(const at::Tensor& tensor, const Shard& shard) {
 }  // namespace
 
 at::Tensor Shard::empty(const at::TensorOptions& options) const {
-  return at::empty_strided(sizes, trainable.strides, options);
+  return at::empty_strided(trainable.sizes, trainable.strides, options);
 }
 
 at::Tensor Shard::laid_out(const at::Tensor& tensor) const {
   if (!tensor.defined() || lies_as(tensor, *this)) {
     return tensor;
   }
-  if (tensor.sizes() != sizes) {
+  if (tensor.sizes() != trainable.sizes) {
     refuse("a tensor of shape ", tensor.sizes(), " does not belong to '",
            trainable.name, "', which was sharded with the shape ",
-           at::IntArrayRef(sizes));
+           at::IntArrayRef(trainable.sizes));
   }
   return empty(tensor.options().layout(at::kStrided))
       .copy_(tensor.layout() == at::kStrided ? tensor : tensor.to_dense());
@@ -72,6 +73,7 @@ void Shard::close() {
     own.reset();
   }
   param.unsafeGetTensorImpl()->bump_version();
+  alike = now();
 }
 
 void Shard::cut(ParamState& state, int rank, bool all) const {
@@ -81,7 +83,7 @@ void Shard::cut(ParamState& state, int rank, bool all) const {
   for (at::Tensor* each : state.per_element()) {
     if (each->defined() &&
         (each->sizes() != at::IntArrayRef(elements_of(rank)) ||
-         (all && each->sizes() == sizes))) {
+         (all && each->sizes() == trainable.sizes))) {
       const StateMode mode;
       *each = run_of(*each, rank).clone();
       state.renewed = true;

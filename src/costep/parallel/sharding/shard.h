@@ -10,12 +10,20 @@ namespace costep::detail {
 /// elements, counted in the order of memory that the parameter had at first.
 struct Shard {
   Trainable trainable;
-  std::vector<std::int64_t> sizes;
   Bounds bounds;
   std::size_t index = 0;  ///< among the optimizer's parameters
 
   at::Tensor weights;  ///< where an update writes, from open() on
   at::Tensor own;      ///< this rank's run of them
+
+  /// The parameter's version and address when the ranks last had it alike.
+  std::pair<std::int64_t, const void*> alike;
+
+  std::pair<std::int64_t, const void*> now() const {
+    const at::Tensor& param = trainable.param;
+    return {param.is_inference() ? 0 : param._version(),
+            param.const_data_ptr()};
+  }
 
   std::int64_t elements_of(int rank) const {
     return bounds[rank + 1] - bounds[rank];

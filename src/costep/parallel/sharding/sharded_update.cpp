@@ -4,6 +4,7 @@
 #include <c10/util/hash.h>
 
 #include "costep/parallel/agreement.h"
+#include "costep/parallel/ddp/replica_check.h"
 
 namespace costep::detail {
 
@@ -18,8 +19,8 @@ void ShardedUpdate::add(const Trainable& trainable, const ParamGroup& group,
   if (trainable.sparse_dim == 0 &&
       group.rule.erased().sparse != Sparse::kRowsOnly) {
     const std::int64_t grain = kLineBytes / param.element_size();
-    shards_.push_back({trainable, param.sizes().vec(),
-                       partition_.by_element(param.numel(), grain), index});
+    shards_.push_back(
+        {trainable, partition_.by_element(param.numel(), grain), index});
   }
 }
 
@@ -42,8 +43,7 @@ std::uint64_t ShardedUpdate::history(const OptimizerCore& core) const {
 std::uint64_t ShardedUpdate::gradients_set() const {
   std::size_t hash = 0;
   for (const Shard& each : shards_) {
-    hash =
-        c10::get_hash(hash, each.index, each.trainable.param.grad().defined());
+    hash = c10::get_hash(hash, each.trainable.param.grad().defined());
   }
   return hash;
 }
@@ -53,8 +53,40 @@ std::uint64_t ShardedUpdate::fingerprint(const OptimizerCore& core,
   return c10::get_hash(settings.hash(), gradients_set(), history(core));
 }
 
-void ShardedUpdate::agree(std::uint64_t hash, const Settings& settings) const {
-  if (!blame_uneven_inputs([&] { return all_equal(channel_, hash); })) {
+bool ShardedUpdate::compare(std::uint64_t hash, int& flags) const {
+  for (const Shard& shard : shards_) {
+    if (shard.trainable.param.is_cpu() && shard.alike != shard.now()) {
+      flags |= kWritten;
+    }
+  }
+  const auto own = static_cast<std::int64_t>(hash << 4 | flags);
+  bool same = true;
+  for (const std::int64_t each :
+       blame_uneven_inputs([&] { return gather_numbers(channel_, own); })) {
+    flags |= each & 15;
+    same &= each >> 4 == own >> 4;
+  }
+  return same;
+}
+
+std::optional<std::string> ShardedUpdate::compare_written() {
+  std::vector<Trainable> weights;
+  for (const Shard& shard : shards_) {
+    const at::Tensor& param = shard.trainable.param;
+    if (param.is_cpu() && (param.requires_grad() || param.grad().defined())) {
+      weights.push_back(shard.trainable);
+    }
+  }
+  auto error = compare_weights(channel_, weights);
+  for (Shard& shard : shards_) {
+    shard.alike = error ? shard.alike : shard.now();
+  }
+  return error;
+}
+
+void ShardedUpdate::agree(std::uint64_t hash, const Settings& settings) {
+  int flags = 0;
+  if (!compare(hash, flags)) {
     settings.require_same(channel_);
     refuse(all_equal(channel_, gradients_set())
                ? kStatesDiffer
@@ -62,11 +94,26 @@ void ShardedUpdate::agree(std::uint64_t hash, const Settings& settings) const {
                  "optimizer needs averaged ones, as DistributedDataParallel "
                  "leaves, and all ranks must drop the same");
   }
+  if (const auto error = flags != 0 ? compare_written() : std::nullopt) {
+    refuse(*error);
+  }
 }
 
 void ShardedUpdate::cut_state(OptimizerCore& core) {
   for (const Shard& shard : shards_) {
     shard.cut(core.states[shard.index], channel_.rank(), whole_);
+  }
+  for (auto& [index, parked] : std::exchange(parked_, {})) {
+    const StateMode mode;
+    const auto olds = parked.per_element();
+    for (auto old = olds.begin();
+         at::Tensor* run : core.states[index].per_element()) {
+      if (const at::Tensor& kept = **old++; kept.defined() && run->defined() &&
+                                            kept.dtype() == run->dtype() &&
+                                            kept.sizes() == run->sizes()) {
+        *run = kept.copy_(*run);
+      }
+    }
   }
   whole_ = false;
 }
@@ -153,6 +200,9 @@ void ShardedUpdate::consolidate(OptimizerCore& core, std::optional<int> to) {
                      : std::vector<at::Tensor>();
         to ? channel_.gather(runs, run, *to) : channel_.all_gather(runs, run);
       }
+    }
+    if (receives && view() == View::kOwnPart) {
+      parked_[shard.index] = core.states[shard.index];
     }
     if (receives) {
       core.states[shard.index] = std::move(state);

@@ -10,6 +10,8 @@
 // Parameters stay in the memory where the user put them. The state of a run is
 // in the optimizer's `states`, as tensors of one dimension.
 
+#include <map>
+
 #include "costep/parallel/sharding/publisher.h"
 #include "costep/parallel/sharding/settings.h"
 
@@ -32,7 +34,10 @@ class ShardedUpdate : public Placement,
   void consolidate(OptimizerCore& core, std::optional<int> to) override;
   std::optional<StateShard> shard_of(const OptimizerCore& core,
                                      std::size_t index) const override;
-  void adopt_state(OptimizerCore&, bool whole) override { whole_ = whole; }
+  void adopt_state(OptimizerCore&, bool whole) override {
+    whole_ = whole;
+    parked_.clear();
+  }
   void require_local_update(OptimizerCore& core) override;
 
  protected:
@@ -54,8 +59,24 @@ class ShardedUpdate : public Placement,
   std::uint64_t fingerprint(const OptimizerCore& core,
                             const Settings& settings) const;
 
-  /// Refuses, on every rank, unless all have the same `hash` of those.
-  void agree(std::uint64_t hash, const Settings& settings) const;
+  /// What a rank knows that calls for a closer look.
+  enum Flags : std::uint8_t {
+    kWritten = 1,
+    kDoubt = 2,
+    kEdited = 4,
+    kRegrouped = 8
+  };
+
+  /// Whether all ranks have the same `hash`. Adds the others' to `flags`, and
+  /// kWritten if anything but an update has written a weight.
+  bool compare(std::uint64_t hash, int& flags) const;
+
+  /// After kWritten: the error, if the ranks' weights differ. An update would
+  /// mix them.
+  std::optional<std::string> compare_written();
+
+  /// Refuses, on every rank, unless all have the same hash and weights.
+  void agree(std::uint64_t hash, const Settings& settings);
 
   /// Cuts the state down to this rank's runs, wherever it is whole.
   void cut_state(OptimizerCore& core);
@@ -79,6 +100,9 @@ class ShardedUpdate : public Placement,
 
  private:
   std::uint64_t gradients_set() const;
+
+  /// By parameter, the runs from before consolidate(), which the user may hold.
+  std::map<std::size_t, ParamState> parked_;
 };
 
 }  // namespace costep::detail

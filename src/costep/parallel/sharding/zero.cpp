@@ -120,7 +120,7 @@ std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
   for (std::size_t i = 0; i < owners.size(); ++i) {
     Bounds bounds(joiner_->channel().size() + 1, params[i].numel());
     std::fill_n(bounds.begin(), owners[i] + 1, 0);
-    parts_->shards.push_back({added[i], params[i].sizes().vec(), bounds});
+    parts_->shards.push_back({added[i], bounds});
   }
   return owners;
 }

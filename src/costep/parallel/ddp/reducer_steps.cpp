@@ -1,0 +1,92 @@
+// What the reducer makes of the optimizers' steps.
+//
+// Steps give a pass its identity: the ranks compare how many they have taken
+// since the last pass, so a rank that skips a pass is found out in its next.
+//
+// They also tell training from inspection. A pass that has not gone through the
+// wrapper may be one rank's saliency map, which must not wait for the others.
+// So it is *deferred*: it is averaged only if a step is about to use its
+// gradients. From then on the model is known to be trained that way, and such
+// passes are averaged as they run.
+
+#include "costep/parallel/ddp/reducer.h"
+
+namespace costep::detail {
+
+bool Reducer::defers_pass() const {
+  return !has_forward_ && any_had_forward_ && !trains_bare_ && !in_step_ &&
+         !steps_.empty() && !pass_is_older_than(mark_);
+}
+
+Stamp Reducer::stamp(const TensorsByName& buffers) const {
+  Stamp stamp;
+  if (pass_.quorum->here) {
+    std::uint32_t most = 0;
+    for (const auto& [optimizer, count] : steps_) {
+      most = std::max(most, count);
+    }
+    stamp[kPassField] = 2 * most + (passes_ == 0 && has_forward_ ? 1 : 0);
+  }
+  if (pass_.quorum->full && checks_replicas()) {
+    stamp[kWeightsField] = check_.digest();
+  }
+  stamp[kBuffersField] = outline_of(buffers);
+  return stamp;
+}
+
+void Reducer::before_step() {
+  if (in_backward()) {
+    return;
+  }
+  settle();
+  if (std::exchange(deferred_, false) &&
+      std::ranges::any_of(model_.trainables, [](const Trainable& each) {
+        return each.param.grad().defined();
+      })) {
+    trains_bare_ = true;
+    flush();
+  }
+  sees_steps_ = in_step_ = true;
+  if (!checks_replicas()) {
+    return;
+  }
+  check_.observe(/*before_step=*/true);
+  // Gradients that come from autograd.grad leave no pass to carry the check.
+  constexpr std::int64_t kPatience = 100;
+  if (last_forward_syncs_ && !joiner_.options.enabled &&
+      ++steps_without_pass_ % kPatience == 0) {
+    if (const auto error = compare_weights(channel_, model_.trainables)) {
+      refuse(*error);
+    }
+  }
+}
+
+void Reducer::after_step(const void* optimizer) {
+  if (!in_backward()) {
+    steps_[optimizer] += local_ ? 0 : 1;  // local steps are a rank's own affair
+    mark_ = graph_mark();
+    in_step_ = unused_ = false;
+  }
+}
+
+void Reducer::restart_counting() {
+  steps_.clear();
+  check_.forget();
+}
+
+bool Reducer::has_unused_gradients() const {
+  return unused_ && (sees_steps_ || has_unattended());
+}
+
+std::int64_t Reducer::replica_set(const at::Tensor& param) const {
+  const auto is_it = [&](const Trainable& each) {
+    return each.param.is_same(param);
+  };
+  return checks_replicas() && !local_ &&
+                 (find(param) != nullptr ||
+                  std::ranges::any_of(model_.frozen, is_it))
+             ? replica_set_
+             : 0;
+}
+
+}  // namespace costep::detail

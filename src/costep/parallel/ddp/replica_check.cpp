@@ -1,0 +1,104 @@
+#include "costep/parallel/ddp/replica_check.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/hash.h>
+
+#include "costep/base/digest.h"
+#include "costep/optim/backward_watch.h"
+#include "costep/parallel/agreement.h"
+
+namespace costep::detail {
+namespace {
+
+constexpr std::int64_t kSlices = 128;
+constexpr int kStrikes = 3;
+
+std::optional<std::string> first_difference(const Group& channel,
+                                            std::span<const Trainable> weights,
+                                            std::vector<std::uint64_t> own) {
+  std::vector<std::uint64_t> all(own.size() * channel.size());
+  channel.all_gather_single(
+      at::from_blob(all.data(), {std::ssize(all)}, at::kLong),
+      at::from_blob(own.data(), {std::ssize(own)}, at::kLong));
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    for (int rank = 1; rank < channel.size(); ++rank) {
+      if (all[rank * own.size() + i] != all[i]) {
+        return replicas_differ(weights[i].name, 0, rank);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+/// A digest of elements `begin` to `end` of a weight, in the agreed order.
+std::uint64_t digest_of_run(const Trainable& weight, std::int64_t begin,
+                            std::int64_t end) {
+  at::Tensor values = weight.param.variable_data();
+  if (values.sizes() != weight.sizes) {
+    values = values.contiguous();
+  } else if (values.strides() != weight.strides) {
+    values = at::empty_strided(weight.sizes, weight.strides, values.options())
+                 .copy_(values);
+  }
+  return digest_of(
+      values.as_strided({end - begin}, {1}, values.storage_offset() + begin));
+}
+
+}  // namespace
+
+void ReplicaCheck::observe(bool before_step) {
+  if (sees_steps_ ? !before_step || read_ : !before_step && read_) {
+    return;
+  }
+  sees_steps_ = before_step;
+  const auto size_of = [](const Trainable& weight) {
+    return weight.param.is_cpu() ? weight.param.numel() : 0;
+  };
+  std::int64_t total = 0;
+  for (const Trainable& weight : weights_) {
+    total += size_of(weight);
+  }
+  const std::int64_t length = (total + kSlices - 1) / kSlices;
+  std::int64_t begin = slice_ * length;  // from the start of the next weight
+  read_.emplace(weights_.size());
+  for (std::size_t i = 0; i < weights_.size(); ++i) {
+    const std::int64_t from = std::max<std::int64_t>(begin, 0);
+    const std::int64_t to = std::min(begin + length, size_of(weights_[i]));
+    (*read_)[i] = from < to ? digest_of_run(weights_[i], from, to) : 0;
+    begin -= size_of(weights_[i]);
+  }
+}
+
+std::optional<std::uint32_t> ReplicaCheck::digest() const {
+  return read_ ? std::optional<std::uint32_t>(c10::get_hash(*read_))
+               : std::nullopt;
+}
+
+void ReplicaCheck::conclude(const Group& channel, Agreement agreement) {
+  auto read = std::exchange(read_, std::nullopt);
+  if (agreement == Agreement::kSame) {
+    slice_ = (slice_ + 1) % kSlices;
+    strikes_ = 0;
+  } else if (agreement == Agreement::kDifferent &&
+             (std::ranges::min(gather_numbers(channel, sees_steps_)) == 1 ||
+              ++strikes_ >= kStrikes)) {
+    refuse(first_difference(
+               channel, weights_,
+               read.value_or(std::vector<std::uint64_t>(weights_.size())))
+               .value_or("the replicas differ"));
+  }
+}
+
+std::optional<std::string> compare_weights(const Group& channel,
+                                           std::span<const Trainable> weights) {
+  std::vector<std::uint64_t> digests;
+  for (const Trainable& weight : weights) {
+    digests.push_back(digest_of_run(weight, 0, weight.param.numel()));
+  }
+  return all_equal(channel, c10::get_hash(digests))
+             ? std::nullopt
+             : first_difference(channel, weights, std::move(digests));
+}
+
+}  // namespace costep::detail
