@@ -30,8 +30,8 @@ struct GroupOptions {
   /// Uses Gloo even within a host. COSTEP_BACKEND=gloo sets this too.
   bool gloo_only = false;
 
-  /// Compares the ranks' calls between hosts, as is always done within one, at
-  /// the cost of a round trip a call. COSTEP_DEBUG=1 sets this too.
+  /// Compares the calls that go to the GPU back end, as all others always are.
+  /// The hosts then wait for each other. COSTEP_DEBUG=1 sets this too.
   bool check_calls = false;
 
   /// How much of a tensor passes through shared memory at a time.
