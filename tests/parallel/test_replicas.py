@@ -212,6 +212,17 @@ def test_parameters_that_are_unfrozen_or_replaced(rank, fuses):
     assert_weights(run(DistributedDataParallel, share), run(lambda x: x, batch))
 
 
+@on_threads(2)
+def test_a_hook_and_then_a_change_of_dtype(rank):
+    model = DistributedDataParallel(nn.Linear(6, 1))
+    for param in model.parameters():
+        param.register_hook(lambda grad: 2 * grad)
+    model.double()(share(0)).mean().backward()
+    torch.testing.assert_close(
+        model.module.weight.grad[0], 2 * batch(0).mean(0)
+    )
+
+
 def skip_the_pass(model, optimizer):
     optimizer.step()
 

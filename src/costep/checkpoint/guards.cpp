@@ -4,6 +4,7 @@
 
 #include "costep/base/digest.h"
 #include "costep/optim/backward_watch.h"
+#include "costep/optim/inspect.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -29,11 +30,6 @@ Json describe_replicas(const Survey& survey) {
     }
   }
   return described;
-}
-
-bool is_sealed(const at::Tensor& grad) {
-  return grad.has_storage() &&
-         grad.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
 }
 
 }  // namespace
@@ -77,7 +73,7 @@ void refuse_waiting_gradients(const std::vector<at::Tensor>& params,
       continue;
     }
     const at::Tensor& grad = param.grad();
-    if (is_sealed(grad)) {
+    if (costep::detail::is_seal(grad)) {
       waiting = true;
       continue;
     }

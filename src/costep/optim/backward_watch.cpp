@@ -131,6 +131,12 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
     }
   }
 
+  void reattach() {
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      attach(i);
+    }
+  }
+
   std::shared_ptr<BackwardListener> listener() const {
     return listener_.lock();
   }
@@ -287,6 +293,8 @@ BackwardWatch::BackwardWatch(std::vector<at::Tensor> params,
   state_->attach_all();
   ++watches_made;
 }
+
+void BackwardWatch::reattach() { state_->reattach(); }
 
 void BackwardWatch::settle() {
   if (!in_backward()) {

@@ -75,6 +75,10 @@ class BackwardWatch {
   /// thread. Call it wherever no pass can be under way, such as in a step.
   void settle();
 
+  /// Finds parameters again that have lost both kinds of hook, to a first
+  /// register_hook() and then a change of dtype or device.
+  void reattach();
+
  private:
   std::shared_ptr<WatchState> state_;
 };

@@ -26,6 +26,14 @@ inline bool is_plain_on_gpu(const at::Tensor& tensor) {
          keys == c10::DispatchKeySet(c10::DispatchKey::PrivateUse1);
 }
 
+/// Whether a gradient is a wrapper's seal, which has a shape but no memory.
+inline bool is_seal(const at::Tensor& grad) {
+  c10::StorageImpl* storage =
+      grad.has_storage() ? grad.storage().unsafeGetStorageImpl() : nullptr;
+  return storage != nullptr && storage->allocator() == nullptr &&
+         !storage->_mutable_data_ptr_no_checks();
+}
+
 inline bool same_sizes(const at::Tensor& a, const at::Tensor& b) {
   const at::IntArrayRef ours = a.sizes();
   const at::IntArrayRef theirs = b.sizes();

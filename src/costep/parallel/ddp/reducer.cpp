@@ -266,6 +266,7 @@ void Reducer::check_in_use() const {
 void Reducer::note_forward() {
   check_in_use();
   settle();
+  watch_->reattach();
   check_.observe(/*before_step=*/false);
   last_forward_syncs_ = suspended_ == 0;
   any_forward_syncs_ |= suspended_ == 0;

@@ -1,5 +1,6 @@
 #include "costep/parallel/sharding/seals.h"
 
+#include "costep/optim/inspect.h"
 #include "costep/optim/param_state.h"
 
 namespace costep::detail {
@@ -23,17 +24,11 @@ at::Tensor seal_for(const at::Tensor& param) {
   return seal;
 }
 
-/// To assign `.data` gives a seal real memory.
-bool is_intact(const at::Tensor& seal) {
-  return seal.defined() &&
-         seal.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
-}
-
 }  // namespace
 
 bool Seals::is_sealed(std::size_t i) const {
   return params_[i].grad().is_same(entries_[i].seal) &&
-         is_intact(entries_[i].seal);
+         is_seal(entries_[i].seal);  // to assign `.data` gives it memory
 }
 
 bool Seals::is_replaced(std::size_t i) const {
@@ -59,7 +54,7 @@ void Seals::seal() {
   for (std::size_t i = 0; i < params_.size(); ++i) {
     auto& [seal, hidden, older, writes] = entries_[i];
     writes = older ? older->current_version() : 0;
-    seal = is_intact(seal) ? seal : seal_for(params_[i]);
+    seal = is_seal(seal) ? seal : seal_for(params_[i]);
     hidden = std::exchange(params_[i].mutable_grad(), seal);
   }
   sealed_ = true;
