@@ -95,7 +95,7 @@ def test_a_hook_with_a_wrong_result(rank, result, message):
 def test_parameters_that_would_escape_the_averaging(rank):
     model, _ = wrapped("sharded")
     model.module.last = nn.Linear(17, 3).double()
-    with pytest.raises(UsageError, match="sharded.* has left the model"):
+    with pytest.raises(UsageError, match=r"sharded.* has left the model"):
         model(share(0))
 
     model, _ = wrapped("averaged")

@@ -124,7 +124,7 @@ def test_one_element_that_differs_is_found_within_200_steps(rank, kind):
     optimizer = kind(model.parameters())
     if rank == 2:
         model.module.bias.data[-1] += 1e-9
-    with pytest.raises(UsageError, match="replicas differ: '.*' on rank 2"):
+    with pytest.raises(UsageError, match=r"replicas differ: '.*' on rank 2"):
         # With a linear loss the difference does not spread.
         for step in range(200):
             model(share(step)).sum().backward()
@@ -172,7 +172,7 @@ def test_save_refuses_replicas_that_differ(rank, tmp_path):
     model, _ = wrapped("averaged")
     checkpoint.save({"model": model}, tmp_path)
     model.module.mix.data[3, 4] += rank
-    with pytest.raises(UsageError, match="replicas differ: '.*mix'"):
+    with pytest.raises(UsageError, match=r"replicas differ: '.*mix'"):
         checkpoint.save({"model": model}, tmp_path)
 
 

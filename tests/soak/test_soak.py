@@ -26,7 +26,7 @@ def soak(*arguments, plant=""):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ("faults", "--seed", 2, 4, 5, 7, 8, 12),
+        ("faults", "--seed", 2, 4, 5, 8, 9, 13, 16),
         ("folders", "--seed", *range(100), 2119),
     ],
 )
@@ -48,10 +48,10 @@ def test_planted_faults_are_found():
                     os._exit(0)
         training.Replica.step = bad_step
     """
-    status, output = soak("faults", "--seed", 9, plant=plant)
+    status, output = soak("faults", "--seed", 160, plant=plant)
     assert status == 1
     for text in (
-        "FAILED faults --seed 9",
+        "FAILED faults --seed 160",
         "has wrong weights after step 2",
         "still holds {'descriptors': 1}",
         "litter is left",

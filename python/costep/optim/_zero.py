@@ -145,7 +145,10 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, on every rank."""
-        getattr(self, "_parts", super()).add_param_group(param_group)
+        if hasattr(self, "_parts"):
+            self._parts.add_param_group(param_group)
+        else:  # the base class is being built
+            super().add_param_group(param_group)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:
         """Gather the state on rank `to`, or with None on every rank.

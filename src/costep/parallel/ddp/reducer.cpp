@@ -63,7 +63,7 @@ void Reducer::watch() {
   had_buffers_ = !model_.buffers().empty();
   // An idle rank repeats both with no gradients.
   for (const bool is_flush : {false, true}) {
-    joiner_.enrol(&kPassNames[is_flush], kPassNames[is_flush], weak_from_this(),
+    joiner_.enrol(kPassNames[is_flush], kPassNames[is_flush], weak_from_this(),
                   [this, is_flush] {
                     drop_gradients();
                     open_pass(/*synchronised=*/true, is_flush);

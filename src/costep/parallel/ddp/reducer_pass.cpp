@@ -41,7 +41,7 @@ void Reducer::open_pass(bool synchronised, bool is_flush) {
   pass_ = {.is_flush = is_flush};
   averaged_ = finishing_ = false;
   if (synchronised) {
-    pass_.quorum = joiner_.announce(&kPassNames[is_flush]);
+    pass_.quorum = joiner_.announce(kPassNames[is_flush]);
   }
   for_each_destination([&](Destination& each) { each.begin_pass(pass_); });
   if (synchronised) {

@@ -64,9 +64,9 @@ void fuse(const std::shared_ptr<Reducer>& reducer, const Fusion& fusion) {
   const std::scoped_lock lock(core.mutex);
   reducer->check_in_use();
   reducer->settle();
-  if (core.placement && (reducer->joiner().has(&core) ||
-                         !(core.is(Kind::kZero) ||
-                           (core.is(Kind::kFused) && !fusion.scatters())))) {
+  const bool combines =
+      core.is(Kind::kZero) || (core.is(Kind::kFused) && !fusion.scatters());
+  if (core.placement && (reducer->joiner().has(&core) || !combines)) {
     refuse("fuse_optimizer: this optimizer is already ",
            core.placement->description());
   }

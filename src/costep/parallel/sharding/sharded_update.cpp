@@ -133,10 +133,11 @@ StepResult ShardedUpdate::update(OptimizerCore& core, const Settings& settings,
     if (param.grad().defined() && (!divided || measures_whole)) {
       wholes.push_back({&group, param.grad(), index});
     }
+    const at::Tensor run =
+        divided ? source(*shard, channel_.rank()) : at::Tensor();
     if (param.grad().defined() && !divided) {
       step.add(group, index, param, param.grad(), core.states[index]);
-    } else if (at::Tensor run;
-               divided && (run = source(*shard, channel_.rank())).defined()) {
+    } else if (run.defined()) {
       written.emplace_back(&*shard)->open(channel_.rank());
       step.add(group, index, shard->own, run, core.states[index]);
       runs.push_back({&group, run});

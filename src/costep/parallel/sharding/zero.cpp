@@ -112,6 +112,7 @@ TensorOwners::TensorOwners(const Group& group)
 std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
   const auto added = agree_on(joiner_->channel(), params, params_.size());
   std::vector<std::int64_t> costs;
+  costs.reserve(params.size());
   for (const at::Tensor& param : params) {  // a frozen one has no state
     costs.push_back(params_.emplace_back(param).requires_grad() ? param.nbytes()
                                                                 : 0);
