@@ -191,7 +191,7 @@ class Recomputes(nn.Sequential):
 
 
 @on_threads(1)
-def test_all_of_a_pass_sees_the_weights_from_before_its_update(rank):
+def test_all_of_a_pass_sees_the_weights_from_before_its_update(rank, backend):
     expected = Recomputes(nn.Linear(6, 6), nn.Linear(6, 6)).double()
     model = costep.DistributedDataParallel(
         copy.deepcopy(expected), bucket_cap_mb=0

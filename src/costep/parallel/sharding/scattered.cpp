@@ -5,6 +5,8 @@
 // In backward, the update and the publishing follow each reduce-scatter at
 // once. They write the new weights into the bucket, which is free by then. The
 // parameters get them when the pass ends, so that all of it sees the old ones.
+// On one host that copy costs more than the overlap saves, so there the whole
+// update waits for the end of the pass.
 
 #include <map>
 
@@ -53,6 +55,9 @@ class Scattered final : public ShardedUpdate, public Destination {
   /// What the last backward pass has left for step().
   enum class Stage : std::uint8_t { kIdle, kReduced, kUpdated };
 
+  /// Ends an update that has run bucket by bucket.
+  void finish_overlapped(OptimizerCore& core);
+
   void drop_gradients() const {
     for (const at::Tensor& param : params_of(core_.lock()->groups)) {
       param.mutable_grad().reset();
@@ -76,6 +81,7 @@ class Scattered final : public ShardedUpdate, public Destination {
   Pass pass_;
 
   // Of an update in backward.
+  bool overlaps_ = true;
   std::optional<Settings> updating_;
   std::optional<std::uint64_t> to_agree_on_;  // before the first bucket's
   std::uint64_t updated_with_ = 0;
@@ -101,6 +107,8 @@ Scattered::Scattered(std::shared_ptr<Reducer> reducer, const Fusion& fusion)
     params.push_back(shard.trainable.param);
   }
   seals_.emplace(params);
+  overlaps_ = !channel_.shares_memory() ||
+              !std::ranges::all_of(params, &at::Tensor::is_cpu);
 }
 
 StepResult Scattered::step(OptimizerCore& core, const StepOptions& options) {
@@ -259,7 +267,7 @@ bool Scattered::take(Bucket& bucket) {
 void Scattered::reduce(const Bucket& bucket, const Group& channel) {
   const ReduceScatter& scatter = scatters_.at(bucket.index);
   scatter.run(channel, pass_.quorum->weight);
-  const auto core = updating_ ? core_.lock() : nullptr;
+  const auto core = updating_ && overlaps_ ? core_.lock() : nullptr;
   if (!core) {
     return;
   }
@@ -284,19 +292,31 @@ void Scattered::reduce(const Bucket& bucket, const Group& channel) {
   publisher_.publish(std::span(written_).subspan(first));
 }
 
+void Scattered::finish_overlapped(OptimizerCore& core) {
+  for (Shard* shard : written_) {
+    shard->close();
+    // On a GPU, the side stream has created this state.
+    for (at::Tensor* run : core.states[shard->index].per_element()) {
+      if (run->defined() && !run->is_cpu()) {
+        record_use(*run, current_stream(run->device()));
+      }
+    }
+  }
+  core.plan(updating_->groups()).run({});  // the sparse gradients are left
+}
+
 void Scattered::end_pass() {
   if (const auto core = updating_ ? core_.lock() : nullptr) {
     std::unique_lock lock(core->mutex);
-    for (Shard* shard : written_) {
-      shard->close();
-      // On a GPU, the side stream has created this state.
-      for (at::Tensor* run : core->states[shard->index].per_element()) {
-        if (run->defined() && !run->is_cpu()) {
-          record_use(*run, current_stream(run->device()));
-        }
-      }
+    if (overlaps_) {
+      finish_overlapped(*core);
+    } else {
+      agree(*to_agree_on_, *updating_);
+      update(*core, *updating_, [&](const Shard& shard, int) {
+        const auto [scatter, member] = sources_[shard.index];
+        return scatter->gradient(member);
+      });
     }
-    core->plan(updating_->groups()).run({});  // the sparse gradients are left
     lock.unlock();
     drop_gradients();
     passes_ = 0;
