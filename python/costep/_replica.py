@@ -71,6 +71,7 @@ class Replica:
     def before_forward(self) -> None:
         if self._structure.has_changed() or self.reducer.has_unfrozen():
             self._follow_module()
+        self._buffers.before_forward()
         self.native.before_forward()
 
     def _follow_module(self) -> None:

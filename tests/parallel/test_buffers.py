@@ -82,3 +82,20 @@ def test_a_buffer_that_a_live_graph_has_saved(rank):
     expected = sum(net.weight.grad for net in nets) / 2
     torch.testing.assert_close(model.module.weight.grad, expected)
     assert_replicas_identical(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("scripted", [False, True])
+@on_threads(2)
+def test_buffers_that_others_hold_stay_the_modules(rank, scripted):
+    net = nn.BatchNorm1d(6).double()
+    net.register_buffer("extra", torch.zeros(4))
+    net = torch.jit.script(net) if scripted else net
+    model = DistributedDataParallel(net)
+    view, mean = net.extra[:1], net.running_mean
+    for step in range(3):
+        view.fill_(step + rank)
+        loss_of(model(share(step))).backward(retain_graph=True)
+        assert net.extra[0] == view == step
+        assert torch.equal(mean, net.running_mean)
+        assert_replicas_identical(model)

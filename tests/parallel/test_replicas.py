@@ -14,6 +14,7 @@ import costep
 from costep import CommError, DistributedDataParallel, UsageError, checkpoint
 from tests.parallel.support import (
     Net,
+    assert_replicas_identical,
     assert_weights,
     batch,
     loss_of,
@@ -189,6 +190,87 @@ def test_save_refuses_between_micro_batches(rank, kind, tmp_path):
     loss_of(model(share(2))).backward()
     optimizer.step()
     checkpoint.save(state, tmp_path)
+
+
+@kinds
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, lambda net: net])
+@on_threads(1)
+def test_save_tells_accumulated_gradients_from_leftovers(
+    rank, kind, wrap, tmp_path
+):
+    model = wrap(Net(0))
+    optimizer = kind(model.parameters())
+    state = {"model": model, "optimizer": optimizer}
+    for step in range(3):
+        loss_of(model(batch(step))).backward()
+    optimizer.step()
+    loss_of(
+        model(batch(3))
+    ).backward()  # as a generator's loss does to a critic
+    checkpoint.save(state, tmp_path)
+    optimizer.zero_grad()
+    loss_of(model(batch(4))).backward()
+    if kind is costep.optim.AdamW or wrap is DistributedDataParallel:
+        with pytest.raises(UsageError, match="no step has used"):
+            checkpoint.save(state, tmp_path)
+
+
+@on_threads(2)
+def test_a_load_makes_parted_replicas_good(rank, tmp_path):
+    model, optimizer = unfused(torch.optim.AdamW)
+    state = {"model": model, "optimizer": optimizer}
+    train(model, optimizer, range(1))
+    checkpoint.save(state, tmp_path)
+    for param in model.parameters():
+        param.data += rank
+    train(model, optimizer, [1])
+    checkpoint.load(state, tmp_path)
+    train(model, optimizer, range(1, 4))
+    assert_weights(model, trained_alone(range(4))[0])
+
+
+@on_threads(2)
+def test_a_perturbation_that_the_step_undoes(rank):
+    class Restoring(torch.optim.Optimizer):
+        def step(self):
+            for param, old in zip(params, kept, strict=True):
+                param.data.copy_(old - 0.1 * param.grad)
+
+    model = DistributedDataParallel(nn.Linear(6, 3).double())
+    params = list(model.parameters())
+    optimizer = Restoring(params, {})
+    for step in range(10):
+        kept = [param.detach().clone() for param in params]
+        for param in params:
+            param.data += 0.01 * rank
+        train(model, optimizer, [step])
+    assert_replicas_identical(model)
+
+
+@on_threads(2)
+def test_steps_that_cease_to_be_seen(rank):
+    model = DistributedDataParallel(nn.Linear(6, 3).double())
+    train(model, torch.optim.SGD(model.parameters()), range(1))
+    with pytest.raises(UsageError, match="replicas differ"):
+        for step in range(200):
+            loss_of(model(share(step))).backward()
+            for param in model.parameters():
+                param.data -= 0.01 * (1 + rank) * param.grad
+
+
+@on_threads(2)
+def test_gradients_of_the_bare_module_that_are_used_too_early(rank):
+    model, optimizer = unfused(torch.optim.SGD)
+    train(model, optimizer, range(1))
+    loss_of(model.module(share(1))).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    with pytest.raises(UsageError, match="call the wrapper itself"):
+        optimizer.step()
+    with pytest.raises(UsageError, match="call the wrapper itself"):
+        for step in range(10):
+            loss_of(model.module(share(step))).backward()
+            with torch.no_grad():
+                model.module.mix -= 0.01 * model.module.mix.grad
 
 
 @pytest.mark.parametrize("fuses", [False, True])

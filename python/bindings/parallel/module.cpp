@@ -120,6 +120,7 @@ void bind_replica(py::module_& module) {
       .def("has_changed", &Structure::has_changed);
   py::class_<BufferSlots>(module, "BufferSlots")
       .def(py::init())
+      .def("before_forward", &BufferSlots::before_forward)
       .def("follow", &BufferSlots::follow);
   py::class_<detail::StepNotifier>(module, "StepNotifier")
       .def(py::init())

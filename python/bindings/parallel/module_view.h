@@ -50,34 +50,65 @@ class BufferSlots {
     ignored_ = std::move(ignored);
     for_each([&](const std::string& name, const py::dict&, py::handle,
                  py::handle buffer) {
-      seen_.try_emplace(name, py::reinterpret_borrow<py::object>(buffer));
+      slots_.try_emplace(name, Slot{py::reinterpret_borrow<py::object>(buffer),
+                                    holders_of(buffer)});
     });
   }
 
-  /// The buffers, for overwriting. A copy takes the place of one that a graph
-  /// still holds, and of a new one, which may be an input or an output too.
+  /// Counts who holds each buffer before a graph does.
+  void before_forward() {
+    for (auto& [name, slot] : slots_) {
+      if (!std::exchange(slot.in_use, true)) {
+        slot.holders = holders_of(slot.buffer);
+      }
+    }
+  }
+
+  /// The buffers, for overwriting. A copy takes the place of a new one, which
+  /// may be an input or an output too. One that a graph still needs must wait
+  /// for a later pass, so a spare copy is returned for it.
   Named tensors() {
     Named found;
     std::map<PyObject*, std::pair<py::object, py::object>> copies;  // of ties
-    for_each([&](const std::string& name, const py::dict& dict, py::handle key,
+    for_each([&](const std::string& name, const py::dict&, py::handle,
                  py::handle buffer) {
-      py::object& seen = seen_[name];
-      const at::Tensor& tensor = THPVariable_Unpack(buffer.ptr());
-      if (!seen.is(buffer) || tensor.use_count() > 1) {
+      Slot& slot = slots_[name];
+      const bool is_new = !slot.buffer.is(buffer);
+      // A normalisation's graph saves its statistics, and does not use them.
+      slot.in_use &= !is_new && holders_of(buffer) > slot.holders &&
+                     !name.ends_with("running_mean") &&
+                     !name.ends_with("running_var");
+      if (is_new || slot.in_use) {
         auto& [old, copy] = copies[buffer.ptr()];
         old = py::reinterpret_borrow<py::object>(buffer);
         copy = copy ? copy : buffer.attr("detach")().attr("clone")();
-        dict[key] = seen = copy;
       }
     });
-    for_each([&](const std::string& name, const py::dict&, py::handle,
+    for_each([&](const std::string& name, const py::dict& dict, py::handle key,
                  py::handle buffer) {
-      found.emplace_back(name, THPVariable_Unpack(buffer.ptr()));
+      const auto copy = copies.find(buffer.ptr());
+      const py::handle target =
+          copy != copies.end() ? copy->second.second : buffer;
+      if (Slot& slot = slots_[name]; !slot.buffer.is(buffer)) {
+        slot = {py::reinterpret_borrow<py::object>(target)};
+        dict[key] = target;
+      }
+      found.emplace_back(name, THPVariable_Unpack(target.ptr()));
     });
     return found;
   }
 
  private:
+  struct Slot {
+    py::object buffer;
+    std::size_t holders = 1;  ///< besides graphs
+    bool in_use = false;      ///< whether a graph may hold it
+  };
+
+  static std::size_t holders_of(py::handle buffer) {
+    return THPVariable_Unpack(buffer.ptr()).use_count();
+  }
+
   void for_each(const auto& visit) const {
     for (const auto& [prefix, dict] : dicts_) {
       for (const auto& [key, buffer] : dict) {
@@ -91,7 +122,7 @@ class BufferSlots {
 
   Dicts dicts_;
   std::set<std::string> ignored_;
-  std::map<std::string, py::object> seen_;
+  std::map<std::string, Slot> slots_;
 };
 
 }  // namespace costep::python

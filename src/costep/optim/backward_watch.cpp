@@ -349,8 +349,10 @@ std::string replicas_differ(const std::string& weight, int rank, int other) {
       "the replicas differ: '", weight, "' on rank ", other,
       " is not as on rank ", rank,
       ". Usual causes are weights that were loaded or changed on one rank, "
-      "different rates, gradients that backward() did not average, and an "
-      "optimizer that fell behind in join(). If they differ on purpose, wrap "
+      "different rates, gradients that backward() did not average, an "
+      "optimizer that fell behind in join(), a perturbation that is undone "
+      "only up to rounding, and an Embedding's max_norm. If they differ on "
+      "purpose, wrap "
       "the model with check_replicas=False");
 }
 

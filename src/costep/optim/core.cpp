@@ -135,10 +135,16 @@ bool OptimizerCore::has_new_gradients() const {
     return is(Placement::Kind::kInBackward);
   }
   const at::Tensor& grad = params[used_gradient->index].grad();
-  return grad.has_storage() && !grad.is_inference() &&
-         (grad._version() != used_gradient->version ||
-          grad.storage().unsafeGetStorageImpl() !=
-              used_gradient->storage._unsafe_get_target());
+  if (!grad.has_storage() || grad.is_inference() ||
+      listener_of(params[used_gradient->index])) {
+    return is(Placement::Kind::kInBackward);
+  }
+  // Its version counts the passes that have added to it. A new one with as many
+  // as the last step's, and the used one with one more, are left over.
+  return grad.storage().unsafeGetStorageImpl() !=
+                 used_gradient->storage._unsafe_get_target()
+             ? grad._version() < used_gradient->version
+             : grad._version() > used_gradient->version + 1;
 }
 
 Step OptimizerCore::plan(std::span<const ParamGroup> with) {

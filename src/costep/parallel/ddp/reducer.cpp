@@ -267,7 +267,7 @@ void Reducer::note_forward() {
   check_in_use();
   settle();
   watch_->reattach();
-  check_.observe(/*before_step=*/false);
+  check_.observe(ReplicaCheck::Moment::kForward);
   last_forward_syncs_ = suspended_ == 0;
   any_forward_syncs_ |= suspended_ == 0;
 }

@@ -142,8 +142,7 @@ class Reducer final : public BackwardListener,
  private:
   static constexpr const char* kStranded =
       "a backward pass failed after some of its gradients had been sent, so "
-      "the "
-      "ranks of DistributedDataParallel are out of step";
+      "the ranks of DistributedDataParallel are out of step";
 
   /// Of a pass and of a flush, as events of the joiner.
   static constexpr std::array kPassNames{
@@ -159,11 +158,20 @@ class Reducer final : public BackwardListener,
     bool in_flight = false;
   };
 
+  /// Sums, which change with any write.
+  struct Versions {
+    std::int64_t weights = 0;
+    std::int64_t gradients = 0;
+  };
+
   void require_plain_averaging() const;
   void index_model();
   void complete_failed_pass();
   [[noreturn]] void fail(const std::string& reason);
   bool defers_pass() const;
+  void count_pass();
+  void refuse_unfrozen() const;
+  Versions versions() const;
   Stamp stamp(const TensorsByName& buffers) const;
   Agreement agreement(StampField field) const;
   void open_pass(bool synchronised, bool is_flush = false);
@@ -204,9 +212,11 @@ class Reducer final : public BackwardListener,
   std::map<const void*, std::uint32_t> steps_;  // by optimizer
   std::int64_t steps_without_pass_ = 0;
   std::uint64_t mark_ = 0;  // the graph_mark() of the last step
-  bool sees_steps_ = false;
   bool in_step_ = false;
-  bool unused_ = false;       // a pass has followed the last step
+  int accumulated_ = 0;  // the passes in `.grad` that no step has used
+  int accumulates_ = 0;  // those that the last step used
+  Versions when_deferred_;
+  int bare_updates_ = 0;
   bool local_ = false;        // the last pass ran under no_sync()
   bool deferred_ = false;     // the last pass has left its averaging to a step
   bool has_forward_ = false;  // the last pass went through the wrapper
@@ -217,6 +227,8 @@ class Reducer final : public BackwardListener,
   Pass pass_;
   std::int64_t passes_ = 0;
   bool averaged_ = false;
+  bool has_gradient_ = false;
+  bool onto_gradients_ = false;  // it has found some in `.grad`
   std::vector<Arrival> seen_;
   std::int64_t turn_ = 0;
   std::vector<bool> collected_;     // by trainable

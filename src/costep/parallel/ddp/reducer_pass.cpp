@@ -8,16 +8,16 @@ namespace costep::detail {
 
 void Reducer::before_gradient() {
   averaged_ = false;
+  if (!std::exchange(has_gradient_, true)) {
+    onto_gradients_ = std::ranges::any_of(
+        model_.trainables,
+        [](const Trainable& each) { return each.param.grad().defined(); });
+  }
   for_each_destination([](Destination& each) { each.before_gradient(); });
 }
 
 void Reducer::begin_pass() {
   complete_failed_pass();
-  if (has_unfrozen()) {
-    refuse(
-        "a parameter has been unfrozen, and this pass has not gone through the "
-        "wrapper's forward(), which takes such changes in");
-  }
   // As in PyTorch the forward pass decides. Where that says nothing, or two of
   // them differ, no_sync() must hold now for the gradients to stay local.
   const std::optional<bool> last = std::exchange(last_forward_syncs_, {});
@@ -26,7 +26,9 @@ void Reducer::begin_pass() {
   has_forward_ = last.has_value();
   any_had_forward_ |= has_forward_;
   deferred_ = !local_ && defers_pass();
-  unused_ = true;
+  if (!deferred_) {
+    refuse_unfrozen();
+  }
   steps_without_pass_ = 0;
   open_pass(!local_ && !deferred_);
 }
@@ -119,6 +121,9 @@ void Reducer::end_pass() {
     averaged_ = !has_hook();
   }
   for_each_destination([](Destination& each) { each.end_pass(); });
+  if (std::exchange(has_gradient_, false)) {
+    count_pass();
+  }
 }
 
 void Reducer::finish_pass() {
@@ -253,7 +258,8 @@ void Reducer::end_pass_apart(Swap swap) {
   trains_bare_ = true;  // no step follows on this rank
   begin_pass();
   end_pass();
-  averaged_ = unused_ = false;
+  averaged_ = false;
+  accumulated_ = 0;
 }
 
 }  // namespace costep::detail

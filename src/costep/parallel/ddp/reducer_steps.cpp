@@ -13,6 +13,53 @@
 
 namespace costep::detail {
 
+namespace {
+
+constexpr const char* kBareTraining =
+    "the gradients of a pass through the wrapper's .module have been used "
+    "before "
+    "step() could average them; call the wrapper itself for passes that train";
+
+}  // namespace
+
+Reducer::Versions Reducer::versions() const {
+  Versions sum;
+  for (const Trainable& each : model_.trainables) {
+    const at::Tensor& grad = each.param.grad();
+    sum.weights += each.param._version();
+    sum.gradients +=
+        grad.defined() && !grad.is_inference() ? grad._version() : 0;
+  }
+  return sum;
+}
+
+void Reducer::refuse_unfrozen() const {
+  if (has_unfrozen()) {
+    refuse(
+        "a parameter has been unfrozen, and this pass has not gone through the "
+        "wrapper's forward(), which takes such changes in");
+  }
+}
+
+void Reducer::count_pass() {
+  if (!deferred_) {
+    bare_updates_ = 0;
+    if (!onto_gradients_) {
+      accumulated_ = 1;
+    } else if (accumulated_ > 0 || local_) {
+      ++accumulated_;
+    }
+    return;
+  }
+  // Weights that keep changing between deferred passes are trained by hand.
+  constexpr int kPatience = 4;
+  const Versions before = std::exchange(when_deferred_, versions());
+  if (before.weights != when_deferred_.weights &&
+      ++bare_updates_ >= kPatience) {
+    refuse(kBareTraining);
+  }
+}
+
 bool Reducer::defers_pass() const {
   return !has_forward_ && any_had_forward_ && !trains_bare_ && !in_step_ &&
          !steps_.empty() && !pass_is_older_than(mark_);
@@ -23,7 +70,7 @@ Stamp Reducer::stamp(const TensorsByName& buffers) const {
   if (pass_.quorum->here) {
     std::uint32_t most = 0;
     for (const auto& [optimizer, count] : steps_) {
-      most = std::max(most, count);
+      most = std::max(most, model_.checks_replicas ? count : 0);
     }
     stamp[kPassField] = 2 * most + (passes_ == 0 && has_forward_ ? 1 : 0);
   }
@@ -43,17 +90,21 @@ void Reducer::before_step() {
       std::ranges::any_of(model_.trainables, [](const Trainable& each) {
         return each.param.grad().defined();
       })) {
+    if (versions().gradients != when_deferred_.gradients) {
+      refuse(kBareTraining);
+    }
+    refuse_unfrozen();
     trains_bare_ = true;
     flush();
   }
-  sees_steps_ = in_step_ = true;
+  in_step_ = true;
   if (!checks_replicas()) {
     return;
   }
-  check_.observe(/*before_step=*/true);
+  check_.observe(ReplicaCheck::Moment::kBeforeStep);
   // Gradients that come from autograd.grad leave no pass to carry the check.
   constexpr std::int64_t kPatience = 100;
-  if (last_forward_syncs_ && !joiner_.options.enabled &&
+  if ((last_forward_syncs_ || !local_) && !joiner_.options.enabled &&
       ++steps_without_pass_ % kPatience == 0) {
     if (const auto error = compare_weights(channel_, model_.trainables)) {
       refuse(*error);
@@ -65,7 +116,14 @@ void Reducer::after_step(const void* optimizer) {
   if (!in_backward()) {
     steps_[optimizer] += local_ ? 0 : 1;  // local steps are a rank's own affair
     mark_ = graph_mark();
-    in_step_ = unused_ = false;
+    in_step_ = false;
+    if (accumulated_ > 0) {
+      accumulates_ = std::exchange(accumulated_, 0);
+    }
+    bare_updates_ = 0;
+    if (checks_replicas()) {
+      check_.observe(ReplicaCheck::Moment::kAfterStep);
+    }
   }
 }
 
@@ -75,7 +133,10 @@ void Reducer::restart_counting() {
 }
 
 bool Reducer::has_unused_gradients() const {
-  return unused_ && (sees_steps_ || has_unattended());
+  // Other gradients are left over, as in a GAN's critic or after a skipped
+  // step.
+  return has_unattended() ||
+         (accumulated_ > 0 && (local_ || accumulated_ < accumulates_));
 }
 
 std::int64_t Reducer::replica_set(const at::Tensor& param) const {

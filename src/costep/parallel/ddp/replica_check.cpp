@@ -12,7 +12,7 @@ namespace costep::detail {
 namespace {
 
 constexpr std::int64_t kSlices = 128;
-constexpr int kStrikes = 3;
+constexpr int kBlindPasses = 16;  // after which steps count as unseen
 
 std::optional<std::string> first_difference(const Group& channel,
                                             std::span<const Trainable> weights,
@@ -47,11 +47,19 @@ std::uint64_t digest_of_run(const Trainable& weight, std::int64_t begin,
 
 }  // namespace
 
-void ReplicaCheck::observe(bool before_step) {
-  if (sees_steps_ ? !before_step || read_ : !before_step && read_) {
+void ReplicaCheck::observe(Moment now) {
+  if (now == Moment::kBeforeStep && moment_ == Moment::kForward) {
+    moment_ = now;
+    read_.reset();
+    // Before the first step, forward may have seen a perturbation.
+    strikes_ = passes_without_step_ > kBlindPasses ? strikes_ : 0;
+  }
+  if (now != Moment::kForward) {
+    passes_without_step_ = 0;
+  }
+  if (now != moment_ || read_) {
     return;
   }
-  sees_steps_ = before_step;
   const auto size_of = [](const Trainable& weight) {
     return weight.param.is_cpu() ? weight.param.numel() : 0;
   };
@@ -77,12 +85,23 @@ std::optional<std::uint32_t> ReplicaCheck::digest() const {
 
 void ReplicaCheck::conclude(const Group& channel, Agreement agreement) {
   auto read = std::exchange(read_, std::nullopt);
+  if (++passes_without_step_ > kBlindPasses) {
+    moment_ = Moment::kForward;
+  }
   if (agreement == Agreement::kSame) {
     slice_ = (slice_ + 1) % kSlices;
     strikes_ = 0;
-  } else if (agreement == Agreement::kDifferent &&
-             (std::ranges::min(gather_numbers(channel, sees_steps_)) == 1 ||
-              ++strikes_ >= kStrikes)) {
+  }
+  if (agreement != Agreement::kDifferent) {
+    return;
+  }
+  if (moment_ != Moment::kForward) {
+    moment_ = moment_ == Moment::kBeforeStep ? Moment::kAfterStep
+                                             : Moment::kBeforeStep;
+  }
+  const int limit = moment_ == Moment::kForward ? 3 : 2;
+  if (std::ranges::min(gather_numbers(channel, ++strikes_ - limit)) >= 0) {
+    strikes_ = 0;
     refuse(first_difference(
                channel, weights_,
                read.value_or(std::vector<std::uint64_t>(weights_.size())))

@@ -7,10 +7,11 @@ namespace costep::detail {
 
 /// Checks that the replicas' weights are alike, a slice of them in each pass.
 ///
-/// Ranks may perturb their weights for a pass, so a slice is read just before
-/// an optimizer's step, when all of that is undone, and its digest leaves with
-/// the next pass. Where steps cannot be seen, as with LibTorch's optimizers, it
-/// is read in forward, and must then differ three times in a row.
+/// Ranks may perturb their weights for a pass, so a slice is read at an
+/// optimizer's step, and its digest leaves with the next pass. It must differ
+/// both before one step and after another, since a step may undo a perturbation
+/// or begin one. Where steps cannot be seen, as with LibTorch's optimizers or
+/// compiled ones, it is read in forward, and must differ three times in a row.
 class ReplicaCheck {
  public:
   /// Weights on a GPU are left out, since to read them would wait for it.
@@ -19,8 +20,10 @@ class ReplicaCheck {
     forget();
   }
 
-  /// Reads the slice, unless that has been done for the next pass.
-  void observe(bool before_step);
+  enum class Moment : std::uint8_t { kForward, kBeforeStep, kAfterStep };
+
+  /// Reads the slice, if this is the moment for it.
+  void observe(Moment now);
 
   /// For the next pass's stamp.
   std::optional<std::uint32_t> digest() const;
@@ -29,13 +32,17 @@ class ReplicaCheck {
   void conclude(const Group& channel, Agreement agreement);
 
   /// Drops what has been read.
-  void forget() { read_.reset(); }
+  void forget() {
+    read_.reset();
+    moment_ = Moment::kForward;
+  }
 
  private:
   std::vector<Trainable> weights_;
   std::int64_t slice_ = 0;
   std::optional<std::vector<std::uint64_t>> read_;  // by weight; mostly zeros
-  bool sees_steps_ = false;
+  Moment moment_ = Moment::kForward;
+  int passes_without_step_ = 0;
   int strikes_ = 0;
 };
 
