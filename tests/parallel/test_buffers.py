@@ -1,5 +1,7 @@
 """The wrapper follows a module's buffers as they are now."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,8 @@ from tests.parallel.support import (
     on_threads,
     share,
 )
+
+SCRIPTING = threading.Lock()  # torch.jit.script is not safe on two threads
 
 
 class Scaled(nn.Linear):
@@ -90,7 +94,8 @@ def test_a_buffer_that_a_live_graph_has_saved(rank):
 def test_buffers_that_others_hold_stay_the_modules(rank, scripted):
     net = nn.BatchNorm1d(6).double()
     net.register_buffer("extra", torch.zeros(4))
-    net = torch.jit.script(net) if scripted else net
+    with SCRIPTING:
+        net = torch.jit.script(net) if scripted else net
     model = DistributedDataParallel(net)
     view, mean = net.extra[:1], net.running_mean
     for step in range(3):
