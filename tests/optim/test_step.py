@@ -80,3 +80,20 @@ def test_pytorchs_state_dict_function_takes_no_step(name):
         optimizer.step()
         reference.step()
     assert_close(model.weight, twin)
+
+
+def test_pytorchs_state_dict_function_takes_no_step_of_zero():
+    def work(rank):
+        model = torch.nn.ParameterList([torch.arange(99999.0).cos()])
+        twin = model[0].detach().clone()
+        reference = torch.optim.Adam([twin])
+        zero = costep.optim.ZeroRedundancyOptimizer(model.parameters(), Adam)
+        state = get_optimizer_state_dict(model, zero)["state"]
+        assert state["0"]["exp_avg"].shape == twin.shape
+        for _ in range(2):
+            model[0].grad = twin.grad = twin.sin()
+            zero.step()
+            reference.step()
+        assert_close(model[0], twin)
+
+    costep.spawn(work, 2, threads=True)

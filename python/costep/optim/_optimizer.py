@@ -92,6 +92,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def _create_state(self, _of_another: object) -> None:
         """If there is no state, make that which a first step starts from."""
+        try:
+            self._mirror.require_whole_state()
+        except UsageError:  # a step has divided it, so there is state
+            return
         if self.state:
             return
         groups = [

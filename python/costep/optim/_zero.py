@@ -68,6 +68,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         if twin := native_twin_of(optimizer_class):
             ours = twin(self.param_groups, **defaults)
             self._parts = self.optim = ours
+            self._create_state = ours._create_state
             self._joiner = _parallel.place_zero(
                 ours._mirror.core(ours), _groups.native(self.process_group)
             )
