@@ -272,6 +272,12 @@ void Reducer::note_forward() {
   any_forward_syncs_ |= suspended_ == 0;
 }
 
+bool Reducer::has_gradients() const {
+  return std::ranges::any_of(model_.trainables, [](const Trainable& each) {
+    return each.param.grad().defined();
+  });
+}
+
 void Reducer::drop_gradients() const {
   for (const Trainable& trainable : model_.trainables) {
     trainable.param.mutable_grad().reset();

@@ -168,6 +168,7 @@ class Reducer final : public BackwardListener,
   void index_model();
   void complete_failed_pass();
   [[noreturn]] void fail(const std::string& reason);
+  bool has_gradients() const;
   bool defers_pass() const;
   void count_pass();
   void refuse_unfrozen() const;

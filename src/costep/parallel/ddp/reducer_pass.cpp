@@ -9,9 +9,7 @@ namespace costep::detail {
 void Reducer::before_gradient() {
   averaged_ = false;
   if (!std::exchange(has_gradient_, true)) {
-    onto_gradients_ = std::ranges::any_of(
-        model_.trainables,
-        [](const Trainable& each) { return each.param.grad().defined(); });
+    onto_gradients_ = has_gradients();
   }
   for_each_destination([](Destination& each) { each.before_gradient(); });
 }
@@ -200,12 +198,8 @@ void Reducer::complete_failed_pass() {
     return;
   }
   // A `.grad` that lies in its bucket would get those results.
-  const auto has_gradient = [](const Trainable& each) {
-    return each.param.grad().defined();
-  };
   bool can =
-      layout_.stamped && !finishing_ &&
-      !(layout_.lends && std::ranges::any_of(model_.trainables, has_gradient));
+      layout_.stamped && !finishing_ && !(layout_.lends && has_gradients());
   for_each_destination([&](Destination& each) { can &= each.can_drop_pass(); });
   if (!can) {
     fail(kStranded);

@@ -86,10 +86,7 @@ void Reducer::before_step() {
     return;
   }
   settle();
-  if (std::exchange(deferred_, false) &&
-      std::ranges::any_of(model_.trainables, [](const Trainable& each) {
-        return each.param.grad().defined();
-      })) {
+  if (std::exchange(deferred_, false) && has_gradients()) {
     if (versions().gradients != when_deferred_.gradients) {
       refuse(kBareTraining);
     }
