@@ -173,7 +173,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self._replica.native.after_forward()
         elif any(param.requires_grad for param in self.module.parameters()):
             # One rank may evaluate a copy alone, so it connects in backward.
-            tensors = [x for x in tree_leaves(output) if torch.is_tensor(x)]
+            tensors = _tensors_in(output, set())
             nodes = [x.grad_fn for x in tensors if x.grad_fn is not None]
             for node in nodes:
                 node.register_prehook(self._connect_in_backward)
@@ -358,6 +358,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         twin.process_group = self.process_group
         return twin
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Those in containers, and in the attributes of any other object."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif id(leaf) not in seen and not callable(leaf):
+            seen.add(id(leaf))
+            attributes = getattr(leaf, "__dict__", {})
+            yield from _tensors_in(list(attributes.values()), seen)
 
 
 class _Shadow(JoinHook):

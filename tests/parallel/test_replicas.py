@@ -3,6 +3,7 @@
 import copy
 import random
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +74,24 @@ def test_what_one_rank_may_do_alone(rank, mode, aside):
         if rank == 0:
             aside(model, optimizer)
     assert_weights(model, trained_alone(range(4))[0])
+
+
+@on_threads(2)
+def test_a_copy_whose_output_is_an_object(rank):
+    class Boxed(Net):
+        def forward(self, x):
+            box = SimpleNamespace(logits=super().forward(x))
+            box.itself = box
+            return box
+
+    model = copy.deepcopy(DistributedDataParallel(Boxed(0)))
+    if rank == 0:
+        model(batch(0))
+    dist.barrier()
+    loss_of(model(share(0)).logits).backward()
+    alone = Net(0)
+    loss_of(alone(batch(0))).backward()
+    torch.testing.assert_close(model.module.mix.grad, alone.mix.grad)
 
 
 @kinds
