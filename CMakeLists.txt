@@ -79,6 +79,7 @@ include(cmake/Rpc.cmake)
 file(GLOB sources CONFIGURE_DEPENDS tools/costep-run/*.cpp)
 add_executable(costep-run ${sources})
 target_compile_features(costep-run PRIVATE cxx_std_20)
+target_include_directories(costep-run PRIVATE src)
 
 if(COSTEP_PYTHON)
   add_subdirectory(python)

@@ -44,8 +44,24 @@ class Host:
         """The command line that runs `words` on this host."""
         return ["ip", "netns", "exec", self.name, *map(str, words)]
 
+    def ip(self, *words):
+        _ip("-n", self.name, *words)
+
+    def limit(self, link, rate):
+        """Limits what leaves through `link`."""
+        shape = f"tc qdisc add dev {link} root tbf rate {rate}"
+        shape += " burst 256kb latency 100ms"
+        subprocess.run(self.command(*shape.split()), check=True)
+
+    def bring_up(self, rate):
+        self.ip("address", "add", f"{self.address}/24", "dev", "link0")
+        self.ip("link", "set", "link0", "up")
+        self.ip("link", "set", "lo", "up")
+        if rate:
+            self.limit("link0", rate)
+
     def cut_link(self):
-        _ip("-n", self.name, "link", "set", "link0", "down")
+        self.ip("link", "set", "link0", "down")
 
     def bytes_sent(self):
         counter = "/sys/class/net/link0/statistics/tx_bytes"
@@ -53,10 +69,10 @@ class Host:
 
 
 @contextlib.contextmanager
-def two_hosts(rate=None):
-    """Two namespaces joined by a link, limited to a rate such as "100mbit"."""
+def namespaces(count):
+    """Hosts that have no link yet."""
     stem = f"costep-{uuid.uuid4().hex[:8]}"
-    hosts = [Host(f"{stem}-{i}", f"10.77.0.{i + 1}") for i in range(2)]
+    hosts = [Host(f"{stem}-{i}", f"10.77.0.{i + 1}") for i in range(count)]
     with contextlib.ExitStack() as stack:
         try:
             for host in hosts:
@@ -64,15 +80,15 @@ def two_hosts(rate=None):
                 stack.callback(_ip, "netns", "delete", host.name)
         except (OSError, subprocess.CalledProcessError) as error:
             raise NoNamespacesError("needs root and iproute2") from error
+        yield hosts
+
+
+@contextlib.contextmanager
+def two_hosts(rate=None):
+    """Two namespaces joined by a link, limited to a rate such as "100mbit"."""
+    with namespaces(2) as hosts:
         ends = [["name", "link0", "netns", host.name] for host in hosts]
         _ip("link", "add", *ends[0], "type", "veth", "peer", *ends[1])
         for host in hosts:
-            address = f"{host.address}/24"
-            _ip("-n", host.name, "address", "add", address, "dev", "link0")
-            _ip("-n", host.name, "link", "set", "link0", "up")
-            _ip("-n", host.name, "link", "set", "lo", "up")
-            if rate:
-                shape = f"tc qdisc add dev link0 root tbf rate {rate}"
-                shape += " burst 256kb latency 100ms"
-                subprocess.run(host.command(*shape.split()), check=True)
+            host.bring_up(rate)
         yield hosts

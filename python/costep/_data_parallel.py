@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -102,7 +102,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.process_group = _groups.process_group(
             process_group if device_mesh is None else device_mesh
         )
-        self.bucket_cap_mb = 25 if bucket_cap_mb is None else bucket_cap_mb
+        self.bucket_cap_mb = bucket_cap_mb
         self.find_unused_parameters = bool(find_unused_parameters)
         self.gradient_as_bucket_view = bool(gradient_as_bucket_view)
         self.static_graph = bool(static_graph)
@@ -143,29 +143,32 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Call the module. Without gradients one rank may do so alone."""
-        if torch.is_grad_enabled():
-            self._before_forward()
+        if not torch.is_grad_enabled():
+            return self._call_module(inputs, kwargs)
+        if torch.compiler.is_compiling():
+            from costep import _compiled
+
+            return _compiled.forward(self, inputs, kwargs)
+        with self._before_forward():
+            output = self._call_module(inputs, kwargs)
+        self._after_forward(output)
+        return output
+
+    def _call_module(self, inputs: Any, kwargs: Any) -> Any:
         if self.device_ids:
             inputs, kwargs = tree_map_only(
                 torch.Tensor, lambda x: x.to(self.device), (inputs, kwargs)
             )
-        output = self.module(*inputs, **kwargs)
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self._after_forward(output)
-        return output
+        return self.module(*inputs, **kwargs)
 
-    def _before_forward(self) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._before_compiled_forward)()
-        elif self._replica is not None:
-            if self._join_config.throw_on_early_termination:
-                Join.notify_join_context(self)
-            self._replica.before_forward()
-
-    def _before_compiled_forward(self) -> None:
-        if self._replica or any(p.requires_grad for p in self.parameters()):
-            self._connected()
-            self._before_forward()
+    def _before_forward(self) -> AbstractContextManager[None]:
+        """Returns the context for the module's call."""
+        if self._replica is None:
+            return nullcontext()
+        if self._join_config.throw_on_early_termination:
+            Join.notify_join_context(self)
+        self._replica.before_forward()
+        return self._replica.splitting
 
     def _after_forward(self, output: Any) -> None:
         if self._replica is not None:

@@ -1,6 +1,7 @@
 """Reads a module for the C++ half of DistributedDataParallel."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from costep._errors import UsageError
 from costep.optim import _step_hooks
 
 CommHook = Callable[[Any, dist.GradBucket], Any]
+_TorchWrapper: Any = nn.parallel.DistributedDataParallel
 _Named = list[tuple[str, torch.Tensor]]
 
 # PyTorch's own hooks run in C++, where they can be combined with sharding.
@@ -48,6 +50,8 @@ class Replica:
         )
         self.reducer = self.native.reducer
         self.reducer.fused = []
+        size = self.reducer.graph_bytes()
+        self.splitting = _Splitting(size) if size else nullcontext()
         _step_hooks.install()
 
     def _read_module(self) -> tuple[_Named, list[torch.Tensor]]:
@@ -100,6 +104,23 @@ class Replica:
             return lambda: _put_result(future.wait(), buffer)
 
         self.native.set_hook(start)
+
+
+class _Splitting:
+    """While this is entered, torch.compile cuts its graphs by their weights.
+
+    It reads the size from what it takes to be PyTorch's running wrapper.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.bucket_bytes_cap = max(size, dist._DEFAULT_FIRST_BUCKET_BYTES)
+
+    def __enter__(self) -> None:
+        _TorchWrapper._active_ddp_module = self
+
+    def __exit__(self, *error: object) -> None:
+        # What was there before may be another thread rank's, which has left.
+        _TorchWrapper._active_ddp_module = None
 
 
 def _structure_of(module: nn.Module) -> _parallel.Structure:

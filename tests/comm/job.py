@@ -50,6 +50,17 @@ def until_failure():
         say(f"raised {error}")
 
 
+def leave_at_once():
+    """Rank 0 has its result while much of what it sent is still on its way."""
+    dist.init_process_group("costep")
+    for _ in range(4):
+        ones = torch.ones(300_000)
+        time.sleep(0.2 * (dist.get_rank() == 0))
+        dist.all_reduce(ones)
+    say(f"summed {ones.mean()}")
+    os._exit(0)
+
+
 def interrupted():
     dist.init_process_group("costep")
     if dist.get_rank() == 1:

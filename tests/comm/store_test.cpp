@@ -1,8 +1,10 @@
-// Stores whose holder has frozen, and stores that dead ranks have used.
+// Stores whose holder has frozen, that dead ranks have used, or that many
+// share.
 
 #include "costep/comm/bootstrap/store.h"
 
 #include <sys/file.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <filesystem>
 #include <thread>
@@ -69,6 +71,75 @@ TEST(Store, RanksMeetWhateverEarlierAttemptsHaveLeft) {
     EXPECT_THAT(attempt(store, {2, 1, 0}, word),
                 ::testing::Each(std::string(3, word[0])));
   }
+}
+
+TEST(Store, AnExchangeCarriesValuesOfAnyLength) {
+  const auto store = detail::Store::in_memory();
+  const std::vector<std::string> values{"", "3:ab", std::string(3 << 20, ':'),
+                                        std::string(1, '\0'), "last"};
+  std::vector<std::jthread> ranks;
+  ranks.reserve(values.size());
+  for (int rank = 0; rank < 5; ++rank) {
+    ranks.emplace_back([&, rank] {
+      const Interrupt none;
+      detail::Deadline deadline(60s, none);
+      EXPECT_TRUE(store.exchange("t", rank, 5, values[rank], deadline) ==
+                  values);
+    });
+  }
+}
+
+/// Counts apart the looks of a rank that waits, whose number depends on time.
+struct CountingStore final : c10d::HashStore {
+  using Bytes = std::vector<std::uint8_t>;
+  using Keys = std::vector<std::string>;
+
+  void set(const std::string& key, const Bytes& value) override {
+    ++requests;
+    HashStore::set(key, value);
+  }
+  Bytes get(const std::string& key) override {
+    ++(key.ends_with("invitation") ? looks : requests);
+    return HashStore::get(key);
+  }
+  void multiSet(const Keys& keys, const std::vector<Bytes>& values) override {
+    ++requests;
+    HashStore::multiSet(keys, values);
+  }
+  std::vector<Bytes> multiGet(const Keys& keys) override {
+    ++requests;
+    return HashStore::multiGet(keys);
+  }
+  bool check(const Keys& keys) override {
+    ++looks;
+    return HashStore::check(keys);
+  }
+
+  std::atomic<int> requests = 0;
+  std::atomic<int> looks = 0;
+};
+
+int requests_a_rank(int size, const GroupOptions& options) {
+  const auto store = c10::make_intrusive<CountingStore>();
+  std::vector<std::jthread> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back(
+        [&, rank] { Group::connect(store, rank, size, options).barrier(); });
+  }
+  ranks.clear();
+  ::testing::Test::RecordProperty(
+      c10::str("ranks_", size), c10::str(store->requests.load(), " requests, ",
+                                         store->looks.load(), " looks"));
+  return store->requests / size;
+}
+
+TEST(Store, TheRequestsOfARankDoNotGrowWithTheirNumber) {
+  EXPECT_LE(requests_a_rank(64, {}), 12);
+  EXPECT_LE(requests_a_rank(256, {}), 12);
+#ifndef __SANITIZE_THREAD__
+  EXPECT_LE(requests_a_rank(20, {.gloo_only = true}), 12);
+#endif
 }
 
 }  // namespace

@@ -150,6 +150,22 @@ def test_the_restart_counts_of_two_agents_may_differ():
         assert trained(output_of(ranks)) == everyone(2, "local")
 
 
+def test_a_rank_may_exit_as_soon_as_it_has_its_result(hosts):
+    hosts[0].limit("link0", "50mbit")
+    job = {
+        "WORLD_SIZE": 2,
+        "MASTER_ADDR": hosts[0].address,
+        "MASTER_PORT": 29500,
+    }
+    output = output_of(
+        [
+            (host.command(*python_job("leave_at_once")), {**job, "RANK": rank})
+            for rank, host in enumerate(hosts)
+        ]
+    )
+    assert output.count("summed 2.0") == 2
+
+
 def test_a_cut_link_ends_in_an_error_on_every_rank(hosts):
     job = {
         "WORLD_SIZE": 3,

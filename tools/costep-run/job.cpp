@@ -18,6 +18,7 @@
 #include <optional>
 #include <vector>
 
+#include "costep/base/cores.h"
 #include "process.h"
 
 namespace costep::launcher {
@@ -58,8 +59,8 @@ void describe_job(int ranks) {
   setenv("PYTHONUNBUFFERED", "1", 0);
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
-    setenv("OMP_NUM_THREADS",
-           std::to_string(std::max(1, CPU_COUNT(&cores) / ranks)).c_str(), 0);
+    const int threads = detail::threads_for_each(ranks, CPU_COUNT(&cores));
+    setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 0);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 namespace costep {
@@ -8,8 +9,9 @@ class Optimizer;
 
 /// The options of DistributedDataParallel.
 struct DataParallelOptions {
-  /// The size at which a bucket of gradients is closed, in MiB.
-  double bucket_cap_mb = 25;
+  /// The size at which a bucket of gradients is closed, in MiB. By default the
+  /// sizes follow from the model and from where the ranks run.
+  std::optional<double> bucket_cap_mb;
 
   /// Copies rank 0's buffers to the others, at the start and at the end of each
   /// synchronised backward pass.

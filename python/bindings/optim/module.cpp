@@ -1,11 +1,13 @@
 // costep._optim: the C++ half of costep.optim.
 
 #include <pybind11/stl.h>
+#include <torch/csrc/PyInterpreter.h>
 
 #include "bindings/backward_errors.h"
 #include "bindings/optim/mirror.h"
 #include "bindings/optim/own_parts.h"
 #include "costep/optim/applied.h"
+#include "costep/optim/backward_watch.h"
 
 namespace costep::python {
 namespace {
@@ -207,9 +209,23 @@ std::vector<std::string_view> instruction_sets() {
   return names;
 }
 
+detail::Countdown new_countdown(std::function<void()> at_zero) {
+  const py::gil_scoped_acquire gil;
+  const py::cpp_function finish(std::move(at_zero),
+                                py::call_guard<py::gil_scoped_release>());
+  return
+      [hook = share(
+           py::module_::import("costep._compiled").attr("Countdown")(finish))] {
+        const py::gil_scoped_acquire again;
+        return c10::SafePyObject(hook->attr("added")().release().ptr(),
+                                 getPyInterpreter());
+      };
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_optim, module) {
+  detail::set_countdown_maker(new_countdown);
   translate_errors();
   using Core = detail::OptimizerCore;
   const py::class_<Core, std::shared_ptr<Core>> opaque(module, "Core");

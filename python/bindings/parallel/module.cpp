@@ -103,6 +103,7 @@ void bind_reducer(py::module_& module) {
                           at::ScalarType dtype) { reducer.compress(dtype); })
       .def("has_unfrozen", &Reducer::has_unfrozen)
       .def("is_frozen", &Reducer::is_frozen)
+      .def("graph_bytes", &Reducer::graph_bytes)
       .def("suspend", &Reducer::suspend)
       .def("set_broadcast_buffers", &Reducer::set_broadcast_buffers)
       .def("set_join",
@@ -134,7 +135,7 @@ void bind_replica(py::module_& module) {
            })
       .def("after_step", &detail::StepNotifier::after_step);
   py::class_<DataParallelOptions>(module, "Options")
-      .def(py::init<double, bool, bool, bool, bool, bool>(),
+      .def(py::init<std::optional<double>, bool, bool, bool, bool, bool>(),
            py::arg("bucket_cap_mb"), py::arg("broadcast_buffers"),
            py::arg("init_sync"), py::arg("gradient_as_bucket_view"),
            py::arg("find_unused_parameters"), py::arg("check_replicas"));

@@ -20,4 +20,8 @@ std::uint64_t digest_of(const at::Tensor& tensor, std::uint64_t seed) {
                               seed + 1 + static_cast<int>(plain.scalar_type()));
 }
 
+std::uint64_t digest_of_bytes(const void* data, std::size_t bytes) {
+  return XXH3_64bits(data, bytes);
+}
+
 }  // namespace costep::detail

@@ -4,6 +4,9 @@
 
 namespace costep::detail {
 
+/// For as many as fit into that memory.
+void ask_for_huge_pages(void* start, std::size_t bytes);
+
 /// CPU memory that is about to be filled. Faulting it in by small pages would
 /// take longer than the copy into it, so a large piece lies on huge ones.
 c10::DataPtr allocate_pages(std::size_t bytes);

@@ -6,6 +6,7 @@
 
 #include "costep/comm/call.h"
 #include "costep/comm/completion.h"
+#include "costep/comm/feed.h"
 
 namespace costep::detail {
 
@@ -69,6 +70,12 @@ class Backend {
   virtual void reduce_scatter(Call& call, const Piece& output,
                               Pieces inputs) = 0;
   virtual void all_to_all(Call& call, Pieces outputs, Pieces inputs) = 0;
+
+  /// One all-reduce of a whole feed. Only our own back ends between hosts have
+  /// it.
+  virtual void all_reduce_fed(Call& /*call*/, const Feed& /*feed*/) {
+    TORCH_INTERNAL_ASSERT(false, name(), " takes no feed");
+  }
 
   /// Starts a transfer, from any thread. `completion` is what its waiter holds.
   virtual void start(Transfer transfer, Completion& completion) = 0;

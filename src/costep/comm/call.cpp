@@ -93,6 +93,17 @@ std::int64_t total_bytes(Pieces pieces) {
   return total;
 }
 
+PieceList cut_into_lines(const Piece& whole, std::int64_t count) {
+  constexpr std::int64_t kLine = 64;
+  const std::int64_t each =
+      (whole.bytes + count * kLine - 1) / (count * kLine) * kLine;
+  PieceList pieces;
+  for (std::int64_t i = 0; i < count; ++i) {
+    pieces.push_back(whole.window(i * each, each));
+  }
+  return pieces;
+}
+
 std::optional<Piece> join(Pieces pieces) {
   Piece whole;
   for (const Piece& piece : pieces) {

@@ -84,6 +84,10 @@ void copy_into(const Piece& to, const std::byte* from);
 
 std::int64_t total_bytes(Pieces pieces);
 
+/// `whole` in `count` pieces of about equal size, cut between cache lines. The
+/// last ones may be empty.
+PieceList cut_into_lines(const Piece& whole, std::int64_t count);
+
 /// The pieces as one, if they follow each other in one storage.
 std::optional<Piece> join(Pieces pieces);
 

@@ -14,12 +14,12 @@
 #include <utility>
 
 #include "costep/error.h"
+#include "costep/optim/node_hooks.h"
 
 namespace costep::detail {
 namespace {
 
 namespace autograd = torch::autograd;
-using autograd::variable_list;
 
 /// LibTorch's versions differ in the kind of smart pointer.
 using NodePtr = decltype(autograd::get_current_node());
@@ -27,61 +27,7 @@ using NodePtr = decltype(autograd::get_current_node());
 /// Counts the watches that this process has made.
 std::atomic<std::uint64_t> watches_made = 0;
 
-/// Runs an action before a node, until its owner is gone.
-class PreHook final : public autograd::FunctionPreHook {
- public:
-  using Action = std::function<void(const variable_list& grads)>;
-
-  PreHook(std::weak_ptr<void> owner, Action action)
-      : owner_(std::move(owner)), action_(std::move(action)) {}
-
-  variable_list operator()(const variable_list& grads) override {
-    if (const auto alive = owner_.lock()) {
-      action_(grads);
-    }
-    return grads;
-  }
-
-  std::shared_ptr<void> owner() const { return owner_.lock(); }
-
-  /// Appends a hook. A running hook cannot remove itself, so this also clears
-  /// away those whose owners are gone.
-  static void add(std::vector<std::unique_ptr<FunctionPreHook>>& hooks,
-                  std::weak_ptr<void> owner, Action action) {
-    std::erase_if(hooks, [](const auto& hook) {
-      const auto* ours = dynamic_cast<const PreHook*>(hook.get());
-      return ours != nullptr && ours->owner_.expired();
-    });
-    hooks.push_back(
-        std::make_unique<PreHook>(std::move(owner), std::move(action)));
-  }
-
- private:
-  std::weak_ptr<void> owner_;
-  Action action_;
-};
-
-/// Runs an action after a node, until its owner is gone.
-class PostHook final : public autograd::FunctionPostHook {
- public:
-  PostHook(std::weak_ptr<void> owner, std::function<void()> action)
-      : owner_(std::move(owner)), action_(std::move(action)) {}
-
-  variable_list operator()(const variable_list& outputs,
-                           const variable_list& inputs) override {
-    // An undefined gradient reaches the accumulator, but leaves `.grad` alone.
-    if (const auto alive = owner_.lock(); alive && inputs.front().defined()) {
-      action_();
-    }
-    return outputs;
-  }
-
-  std::shared_ptr<void> owner() const { return owner_.lock(); }
-
- private:
-  std::weak_ptr<void> owner_;
-  std::function<void()> action_;
-};
+std::atomic<Countdown (*)(std::function<void()>)> make_countdown = nullptr;
 
 /// PyTorch's reducer may be attached at any time, and shows only by its hook.
 void refuse_torch_reducer(const NodePtr& accumulator) {
@@ -96,7 +42,21 @@ void refuse_torch_reducer(const NodePtr& accumulator) {
   }
 }
 
+/// Under autograd.grad() or backward(inputs=...), not every node runs.
+bool will_run(const NodePtr& node) {
+  const auto* chosen = autograd::get_current_graph_task_exec_info();
+  if (chosen == nullptr || chosen->empty()) {
+    return true;
+  }
+  const auto found = chosen->find(node.get());
+  return found != chosen->end() && found->second.needed_;
+}
+
 }  // namespace
+
+void set_countdown_maker(Countdown (*make)(std::function<void()> at_zero)) {
+  make_countdown = make;
+}
 
 /// A pass is one call of backward(), with the inner graph tasks that reentrant
 /// checkpointing starts. Its token is owned by the callbacks that will end it.
@@ -127,7 +87,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       // A change of dtype or device gives the parameter a new accumulator, but
       // the hooks of the tensor stay and run before it.
       PreHook::add(autograd::impl::hooks(params_[i]), weak_from_this(),
-                   [this, i](const variable_list&) { attach(i); });
+                   [this, i](bool) { attach(i); });
     }
   }
 
@@ -156,11 +116,12 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
     NodePtr accumulator = autograd::impl::grad_accumulator(params_[index]);
     if (accumulator && accumulator != accumulators_[index]) {
       accumulator->add_post_hook(std::make_unique<PostHook>(
-          weak_from_this(), [this, index] { arrive(index); }));
+          weak_from_this(), [this, index] { arrive(index); },
+          [this, index](CompiledNodeArgs& args) { expect(index, args); }));
       PreHook::add(accumulator->pre_hooks(), weak_from_this(),
-                   [this](const variable_list& grads) {
+                   [this](bool has_gradient) {
                      const auto listener = listener_.lock();
-                     if (listener && grads.front().defined()) {
+                     if (listener && has_gradient) {
                        const std::scoped_lock lock(mutex_);
                        listener->before_gradient();
                      }
@@ -195,6 +156,40 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       close_pass();
       listener->translate_error();
       throw;
+    }
+  }
+
+  /// Compiled autograd is about to run a pass that reaches this parameter. The
+  /// listener hears of the gradients together, once the last is in `.grad`.
+  void expect(std::size_t index, CompiledNodeArgs& args) {
+    const auto listener = listener_.lock();
+    if (!listener || !will_run(accumulators_[index])) {
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    const int task = autograd::get_current_graph_task_id();
+    if (std::exchange(compiled_task_, task) != task) {
+      expected_.clear();
+      countdown_ = make_countdown.load()([weak = weak_from_this()] {
+        if (const auto state = weak.lock()) {
+          state->end_compiled_pass();
+        }
+      });
+    }
+    listener->before_gradient();
+    expected_.push_back(index);
+    args.add_post_hook(countdown_());
+  }
+
+  void end_compiled_pass() {
+    const std::scoped_lock lock(mutex_);
+    for (const std::size_t index : std::exchange(expected_, {})) {
+      if (params_[index].grad().defined()) {
+        arrive(index);
+      }
+    }
+    if (const auto token = pass_.lock()) {
+      task_ended(token);
     }
   }
 
@@ -243,7 +238,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
     }
     between_tasks_ = token;
     PreHook::add(next->function->pre_hooks(), token,
-                 [weak = weak_from_this()](const variable_list&) {
+                 [weak = weak_from_this()](bool) {
                    if (const auto state = weak.lock()) {
                      state->resume();
                    }
@@ -268,6 +263,11 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
   std::shared_ptr<Token> between_tasks_;
   std::atomic<bool> settled_ = false;
   int task_ = -1;  // the last graph task that was given a callback
+
+  // Of the last pass under compiled autograd.
+  int compiled_task_ = -1;
+  std::vector<std::size_t> expected_;
+  Countdown countdown_;
 };
 
 namespace {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/SafePyObject.h>
 #include <c10/util/FunctionRef.h>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -59,6 +61,13 @@ class BackwardListener {
   virtual bool serves_passes_apart() const { return false; }
   virtual void end_pass_apart(Swap /*swap*/) {}
 };
+
+/// Compiled autograd calls only Python's hooks, and no callback at its end. But
+/// before each pass it visits the hooks that it will call, so they can be
+/// counted. A Countdown adds one to its count, and returns a hook that takes
+/// one off. The last of those calls `at_zero`.
+using Countdown = std::function<c10::SafePyObject()>;
+void set_countdown_maker(Countdown (*make)(std::function<void()> at_zero));
 
 class WatchState;
 

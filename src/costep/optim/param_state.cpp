@@ -2,11 +2,10 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <memory>
 
+#include "costep/base/pages.h"
 #include "costep/error.h"
 #include "costep/optim/inspect.h"
 
@@ -45,16 +44,9 @@ bool matches(const at::Tensor& tensor, const at::Tensor& param,
 /// of it, so a large one asks for huge pages, which spare address translation.
 at::Tensor allocate_like(const at::Tensor& param, c10::ScalarType dtype) {
   at::Tensor tensor = at::empty_like(param, dtype);
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = 2 << 20;
   if (is_plain(tensor)) {
-    void* start = tensor.mutable_data_ptr();
-    std::size_t bytes = tensor.nbytes();
-    if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-      madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-    }
+    ask_for_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   }
-#endif
   return tensor;
 }
 

@@ -68,8 +68,8 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
       map.one_machine ? kLoopback
                       : address_towards(master.empty() ? store.host() : master);
   if (options.gloo_only || std::ssize(map.hosts) == size) {
-    auto all =
-        connect_gloo(store.under("all"), rank, size, address, options.timeout);
+    auto all = connect_gloo(store.under("all"), rank, size, address,
+                            options.timeout, deadline);
     Routes routes{.rank = rank, .far = all.get()};
     for (int peer = 0; peer < size; ++peer) {
       routes.hosts.push_back({peer});
@@ -81,12 +81,12 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
   });
   TieredParts parts{.local = join_local(store, rank, *own, map.processes,
                                         options.chunk_bytes, deadline)};
-  parts.all =
-      connect_gloo(store.under("all"), rank, size, address, options.timeout);
+  parts.all = connect_gloo(store.under("all"), rank, size, address,
+                           options.timeout, deadline);
   if (own->front() == rank) {
     parts.leaders = connect_gloo(
         store.under("leaders"), static_cast<int>(own - map.hosts.begin()),
-        static_cast<int>(map.hosts.size()), address, options.timeout);
+        static_cast<int>(map.hosts.size()), address, options.timeout, deadline);
   }
   Routes routes{rank, map.hosts, parts.local.get(), parts.leaders.get()};
   return make_checked(make_tiered(std::move(parts), map.hosts, rank),

@@ -42,8 +42,10 @@ std::string answer_key(const std::string& invitation, int rank) {
 void invite(const Store& store, const std::string& token, int size,
             Deadline& deadline) {
   store.set("invitation", token, deadline);
+  std::vector<std::string> keys;
   for (int peer = 1; peer < size; ++peer) {
-    const auto answer = store.get(answer_key(token, peer), deadline);
+    const auto answer =
+        store.get(keys.emplace_back(answer_key(token, peer)), deadline);
     if (!answer) {
       give_up(store, token, 0, size, deadline);
     }
@@ -54,10 +56,9 @@ void invite(const Store& store, const std::string& token, int size,
     }
   }
   // The answers are read anew, as a rank may have been replaced meanwhile.
-  for (int peer = 1; peer < size; ++peer) {
-    store.set("admission/" +
-                  store.peek(answer_key(token, peer), deadline).value_or(""),
-              token, deadline);
+  if (size > 1) {
+    store.under("admission")
+        .set_all(store.get_all(keys, deadline).value(), token, deadline);
   }
 }
 

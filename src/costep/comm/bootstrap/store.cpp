@@ -56,13 +56,57 @@ c10::intrusive_ptr<c10d::Store> innermost(
   return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
 }
 
+// A list of values lies in *pages*, since a TCP store limits the length of one.
+// A page's key is the number of its first value, and each value follows its
+// length and a colon.
+
+void write_pages(const Store& store, const std::vector<std::string>& values,
+                 Deadline& deadline) {
+  constexpr std::size_t kPageBytes = 1 << 20;
+  for (std::size_t next = 0; next < values.size();) {
+    const std::string key = std::to_string(next);
+    std::string page;
+    for (; next < values.size() && page.size() < kPageBytes; ++next) {
+      page += std::to_string(values[next].size()) + ":" + values[next];
+    }
+    store.set(key, page, deadline);
+  }
+}
+
+std::optional<std::vector<std::string>> read_pages(const Store& store,
+                                                   int count,
+                                                   Deadline& deadline) {
+  std::vector<std::string> values;
+  while (std::ssize(values) < count) {
+    const auto page = store.get(std::to_string(values.size()), deadline);
+    if (!page) {
+      return std::nullopt;
+    }
+    for (std::size_t at = 0; at < page->size(); at += values.back().size()) {
+      const std::size_t colon = page->find(':', at);
+      const std::size_t length = std::stoul(page->substr(at, colon - at));
+      values.push_back(page->substr(at = colon + 1, length));
+    }
+  }
+  return values;
+}
+
 }  // namespace
 
 bool poll_until(c10::function_ref<bool()> ready, Deadline& deadline) {
-  while (!ready()) {
+  // Each look is a request to a store that all ranks share, so they thin out.
+  constexpr std::chrono::microseconds kShortest(200);
+  constexpr std::chrono::milliseconds kLongest(200);
+  for (const Clock::time_point start = Clock::now(); !ready();) {
+    Clock::duration pause = std::clamp<Clock::duration>(
+        (Clock::now() - start) / 4, kShortest, kLongest);
     try {
-      if (deadline.expired()) {
-        return false;
+      for (; pause.count() > 0; pause -= Deadline::kSlice) {
+        if (deadline.expired()) {
+          return ready();
+        }
+        std::this_thread::sleep_for(
+            std::min<Clock::duration>(pause, Deadline::kSlice));
       }
     } catch (const CommError&) {
       // A peer may have done its part and left since the last look.
@@ -70,9 +114,6 @@ bool poll_until(c10::function_ref<bool()> ready, Deadline& deadline) {
         throw;
       }
     }
-    std::this_thread::sleep_for(std::clamp<Clock::duration>(
-        deadline.elapsed() / 8, std::chrono::microseconds(100),
-        Deadline::kSlice));
   }
   return true;
 }
@@ -180,23 +221,53 @@ std::optional<std::string> Store::get(const std::string& key,
   return value;
 }
 
+void Store::set_all(const std::vector<std::string>& keys,
+                    const std::string& value, Deadline& deadline) const {
+  const std::vector values(
+      keys.size(), std::vector<std::uint8_t>(value.begin(), value.end()));
+  call([keys, values](auto& store) { store.multiSet(keys, values); }, deadline);
+}
+
+std::optional<std::vector<std::string>> Store::get_all(
+    const std::vector<std::string>& keys, Deadline& deadline) const {
+  const auto check = [keys](auto& store) { return store.check(keys); };
+  if (!poll_until([&] { return call(check, deadline); }, deadline)) {
+    return std::nullopt;
+  }
+  std::vector<std::string> values;
+  for (const auto& bytes :
+       call([keys](auto& store) { return store.multiGet(keys); }, deadline)) {
+    values.emplace_back(bytes.begin(), bytes.end());
+  }
+  return values;
+}
+
 std::vector<std::string> Store::exchange(const std::string& topic, int rank,
                                          int size, const std::string& value,
                                          Deadline& deadline) const {
-  set(c10::str(topic, "/", rank), value, deadline);
-  std::vector<std::string> values;
+  std::vector<std::string> keys;
+  keys.reserve(size);
+  for (int peer = 0; peer < size; ++peer) {
+    keys.push_back(c10::str(topic, "/", peer));
+  }
+  set(keys[rank], value, deadline);
+  const Store pages = under(topic + "/all");
+  const auto values =
+      rank == 0 ? get_all(keys, deadline) : read_pages(pages, size, deadline);
+  if (values) {
+    if (rank == 0) {
+      write_pages(pages, *values, deadline);
+    }
+    return *values;
+  }
   std::vector<int> missing;
   for (int peer = 0; peer < size; ++peer) {
-    if (auto found = get(c10::str(topic, "/", peer), deadline)) {
-      values.push_back(std::move(*found));
-    } else {
+    if (!peek(keys[peer], deadline)) {
       missing.push_back(peer);
     }
   }
-  if (!missing.empty()) {
-    throw late_ranks(rank, size, missing, deadline);
-  }
-  return values;
+  throw late_ranks(rank, size, missing.empty() ? std::vector{0} : missing,
+                   deadline);
 }
 
 std::string Store::host() const {

@@ -59,7 +59,15 @@ class Store {
   std::optional<std::string> get(const std::string& key,
                                  Deadline& deadline) const;
 
+  /// The same two for several keys, in one request where the store allows.
+  void set_all(const std::vector<std::string>& keys, const std::string& value,
+               Deadline& deadline) const;
+  std::optional<std::vector<std::string>> get_all(
+      const std::vector<std::string>& keys, Deadline& deadline) const;
+
   /// Publishes this rank's `value` under `topic`, and returns every rank's.
+  /// Rank 0 collects them for all, so a rank's requests do not grow with
+  /// `size`.
   std::vector<std::string> exchange(const std::string& topic, int rank,
                                     int size, const std::string& value,
                                     Deadline& deadline) const;

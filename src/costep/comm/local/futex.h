@@ -19,19 +19,30 @@ class Futex {
  public:
   void wake();
 
+  /// How long an eager wait goes on before it sleeps.
+  struct Patience {
+    int spins = 400;
+    std::chrono::microseconds yielding{1000};
+
+    /// For one of `ranks`. If they outnumber the cores, a spin holds up a peer.
+    /// If they outnumber the quota, yielding spends the time that a peer needs.
+    static Patience among(int ranks);
+  };
+
   /// Waits until `ready`, for a slice at most, and returns whether it is. An
   /// `eager` wait spins and yields first, since waking from sleep is slower
-  /// than most collectives; when ranks outnumber cores it does not spin.
+  /// than most collectives.
   template <class Ready>
-  bool wait(const Ready& ready, bool eager, bool crowded) {
+  bool wait(const Ready& ready, bool eager, const Patience& patience) {
     if (eager) {
-      for (int spin = crowded ? 0 : kSpins; spin > 0; --spin) {
+      for (int spin = patience.spins; spin > 0; --spin) {
         if (ready()) {
           return true;
         }
         relax();
       }
-      for (const auto end = Clock::now() + kYielding; Clock::now() < end;) {
+      for (const auto end = Clock::now() + patience.yielding;
+           Clock::now() < end;) {
         if (ready()) {
           return true;
         }
@@ -48,9 +59,6 @@ class Futex {
   }
 
  private:
-  static constexpr int kSpins = 400;
-  static constexpr std::chrono::microseconds kYielding{1000};
-
   static void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

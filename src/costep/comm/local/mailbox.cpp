@@ -118,7 +118,7 @@ void Mailbox::drive(c10::function_ref<bool()> satisfied, bool eager) {
       return;
     }
     seat.mail_futex.wait([&] { return seat.mail != seen; }, eager,
-                         rounds_->crowded());
+                         rounds_->patience());
   }
 }
 

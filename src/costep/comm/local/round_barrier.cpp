@@ -5,15 +5,6 @@
 #include "costep/comm/bootstrap/store.h"
 
 namespace costep::detail {
-namespace {
-
-/// The machine's cores and not the caller's affinity: launchers often bind each
-/// rank to a core of its own.
-int core_count() {
-  return static_cast<int>(std::thread::hardware_concurrency());
-}
-
-}  // namespace
 
 RoundBarrier::RoundBarrier(std::shared_ptr<Segment> segment, int rank,
                            std::vector<Member> members,
@@ -24,7 +15,7 @@ RoundBarrier::RoundBarrier(std::shared_ptr<Segment> segment, int rank,
       layout_(size(), chunk_bytes),
       mapping_(segment_->map(0, layout_.end)),
       one_process_(std::ranges::all_of(members_, &Member::same_process)),
-      crowded_(size() > core_count()) {
+      patience_(Futex::Patience::among(size())) {
   if (!one_process_) {
     segment_->mark_alive(rank);
   }
@@ -54,7 +45,7 @@ void RoundBarrier::round(Call& call) {
     return complete() || failed() || seat(awaited).left;
   };
   for (bool eager = true;
-       !hall().futex.wait(decided, eager, crowded_) || !complete();
+       !hall().futex.wait(decided, eager, patience_) || !complete();
        eager = false) {
     diagnose(call, deadline);
   }

@@ -37,7 +37,7 @@ class RoundBarrier {
   bool one_process() const { return one_process_; }
 
   /// Whether the ranks outnumber the cores.
-  bool crowded() const { return crowded_; }
+  const Futex::Patience& patience() const { return patience_; }
 
   Seat& seat(int rank) const {
     return at<Seat>(sizeof(Hall) + rank * sizeof(Seat));
@@ -104,7 +104,7 @@ class RoundBarrier {
   Layout layout_;
   std::shared_ptr<Mapping> mapping_;
   bool one_process_;
-  bool crowded_;
+  Futex::Patience patience_;
   Birthplace birthplace_;
   std::uint32_t round_ = 0;
 };

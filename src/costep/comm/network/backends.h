@@ -15,7 +15,9 @@ using Hosts = std::vector<std::vector<int>>;
 inline constexpr int kDataTag = kMaxTag + 1;
 inline constexpr int kNoticeTag = kMaxTag + 2;
 inline constexpr int kSilentTag = kMaxTag + 3;
-inline constexpr int kFirstBodyTag = kMaxTag + 4;
+inline constexpr int kOperandTag = kMaxTag + 4;
+inline constexpr int kResultTag = kMaxTag + 5;
+inline constexpr int kFirstBodyTag = kMaxTag + 6;
 
 /// A back end that can exchange notices while one of its collectives runs.
 class NetworkBackend : public Backend {
@@ -35,7 +37,8 @@ class NetworkBackend : public Backend {
 std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              int size,
                                              const std::string& address,
-                                             std::chrono::milliseconds timeout);
+                                             std::chrono::milliseconds timeout,
+                                             Deadline& deadline);
 
 struct TieredParts {
   std::unique_ptr<Backend> local;  ///< this host's ranks

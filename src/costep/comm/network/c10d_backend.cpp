@@ -4,6 +4,7 @@
 
 #include "costep/comm/network/duplex.h"
 #include "costep/comm/network/messages.h"
+#include "costep/comm/network/pipeline.h"
 #include "costep/comm/network/row.h"
 
 namespace costep::detail {
@@ -79,12 +80,16 @@ void C10dBackend::check_time(const Call& call, Deadline& deadline) const {
   }
 }
 
-void C10dBackend::await(Call& call, Completion& exchange) {
+void C10dBackend::await(Call& call, c10::function_ref<bool()> has_ended) const {
   Deadline deadline = call.deadline();
-  while (!exchange.wait(Deadline::kSlice)) {
+  while (!has_ended()) {
     check_time(call, deadline);
   }
   call.waited += deadline.elapsed();
+}
+
+void C10dBackend::await(Call& call, Completion& exchange) {
+  await(call, [&] { return exchange.wait(Deadline::kSlice); });
 }
 
 std::shared_ptr<Completion> C10dBackend::start_swap(const Call& call,
@@ -154,7 +159,50 @@ void C10dBackend::broadcast(Call& call, const Piece& data, int root) {
   }
 }
 
+Clock::duration C10dBackend::time_round_trip(Call& call) {
+  const at::Tensor room = at::zeros({size_ + 1}, at::kByte);
+  const PieceList bytes = cut_evenly(piece_of(room), size_ + 1);
+  Clock::duration least = Clock::duration::max();
+  for (int attempt = 0; attempt < 4; ++attempt) {
+    const Clock::time_point start = Clock::now();
+    all_to_all(call, Pieces(bytes).first(size_),
+               PieceList(size_, bytes.back()));
+    least = std::min(least, Clock::now() - start);
+  }
+  return least;
+}
+
+void C10dBackend::all_reduce_fed(Call& call, const Feed& feed) {
+  if (!inbox_) {
+    round_trip_ = time_round_trip(call);
+    inbox_ = Pipeline::make_inbox(group_);
+  }
+  const Feed chunks = feed.in_chunks(size_);
+  const auto pipeline = std::make_shared<Pipeline>(
+      group_, chunks.items, call.reduction(), isa_, limit_of(call), inbox_);
+  try {
+    pipeline->start(round_trip_);
+    for (std::size_t i = 0; i < chunks.items.size(); ++i) {
+      chunks.await(call, i);
+      await(call, [&] { return pipeline->may_send(i); });
+      pipeline->send(i);
+    }
+    for (std::size_t i = 0; i < chunks.items.size(); ++i) {
+      await(call, [&] { return pipeline->is_done(i); });
+      chunks.finish(i);
+    }
+  } catch (...) {
+    pipeline->abandon();
+    throw;
+  }
+  pipeline->join();
+}
+
 void C10dBackend::all_reduce(Call& call, const Piece& data) {
+  if (own_gloo_) {
+    all_reduce_fed(call, {{{data, call.signature.dtype}}});
+    return;
+  }
   if (is_plain_sum(call)) {
     const at::Tensor own = tensor_of(data, call.signature.dtype);
     std::vector<at::Tensor> tensors{reachable(own)};
@@ -170,12 +218,7 @@ void C10dBackend::all_reduce(Call& call, const Piece& data) {
     }
     return;
   }
-  const std::int64_t item = call.item_bytes();
-  const std::int64_t each = (data.bytes / item + size_ - 1) / size_ * item;
-  PieceList shares;
-  for (int peer = 0; peer < size_; ++peer) {
-    shares.push_back(data.window(peer * each, each));
-  }
+  const PieceList shares = cut_into_lines(data, size_);
   reduce_scatter(call, shares[rank_], shares);
   all_gather(call, shares, shares[rank_]);
 }

@@ -6,11 +6,13 @@
 
 namespace costep::detail {
 
+class Inbox;
+
 /// Collectives through a c10d process group.
 ///
-/// Only plain sums use the group's own reduction. Everything else moves bytes
-/// and reduces with our kernels: that serves every dtype and operation, and
-/// Gloo's reduce-scatter would send twice as much.
+/// Only a foreign group's plain sums use its own reduction. Everything else
+/// moves bytes and reduces with our kernels: that serves every dtype and
+/// operation, and Gloo's reduce-scatter would send twice as much.
 class C10dBackend final : public NetworkBackend {
  public:
   /// `own_gloo` says that the group is Gloo's, and that abort() may close it.
@@ -28,7 +30,8 @@ class C10dBackend final : public NetworkBackend {
   void start(Transfer transfer, Completion& completion) override;
   void abort(const std::string& reason) noexcept override;
 
-  /// Only for Gloo.
+  /// Only for our own Gloo.
+  void all_reduce_fed(Call& call, const Feed& feed) override;
   std::shared_ptr<Completion> start_notices(const Call& call, Pieces outputs,
                                             const Piece& input) override;
   void await(Call& call, Completion& exchange) override;
@@ -40,6 +43,11 @@ class C10dBackend final : public NetworkBackend {
 
   std::shared_ptr<Completion> start_swap(const Call& call, Pieces outputs,
                                          Pieces inputs, int tag);
+
+  /// Waits until `has_ended`, which waits for a slice at most.
+  void await(Call& call, c10::function_ref<bool()> has_ended) const;
+
+  Clock::duration time_round_trip(Call& call);
 
   /// Throws if the time is up, or the group has been aborted.
   void check_time(const Call& call, Deadline& deadline) const;
@@ -56,6 +64,10 @@ class C10dBackend final : public NetworkBackend {
   const std::optional<c10::Device> via_;
   const kernels::Isa isa_ = kernels::choose_isa();
   std::atomic<bool> aborted_ = false;
+
+  // From the first pipeline on.
+  std::shared_ptr<Inbox> inbox_;
+  Clock::duration round_trip_{};
 };
 
 /// An exception of c10d's as ours.

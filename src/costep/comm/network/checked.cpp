@@ -95,6 +95,16 @@ class CheckedBackend final : public Backend {
         [&](const Notices& all) { reduce(call, data, all, 0); });
   }
 
+  void all_reduce_fed(Call& call, const Feed& feed) override {
+    std::int64_t bytes = 0;
+    for (const Feed::Item& item : feed.items) {
+      bytes += item.data.bytes;
+    }
+    run(
+        call, {.sizes = {bytes}, .is_ready = false},
+        [&] { inner_->all_reduce_fed(call, feed); }, [](const Notices&) {});
+  }
+
   void all_gather(Call& call, Pieces outputs, const Piece& input) override {
     run(
         call, {.sizes = sizes_of(outputs), .inputs = {&input, 1}},
@@ -142,6 +152,7 @@ class CheckedBackend final : public Backend {
     Sizes sizes;
     Pieces inputs;
     bool pairwise = false;
+    bool is_ready = true;  ///< or else its inputs cannot be carried
   };
 
   using Move = c10::function_ref<void()>;
@@ -157,7 +168,7 @@ class CheckedBackend final : public Backend {
     Notice::Head head{.signature = call.signature, .rank = routes_.rank};
     head.foreseen = routes_.hosts.size() > 1 &&
                     forecast_.expects(call.signature, part.sizes);
-    head.carries = !head.foreseen && !call.signature.direct &&
+    head.carries = !head.foreseen && part.is_ready && !call.signature.direct &&
                    total_bytes(part.inputs) <= Notice::kMostData;
     NoticeExchange exchange(
         routes_, call,

@@ -36,6 +36,7 @@ class Store {
 #endif
 
 #define USE_C10D_GLOO
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "costep/base/environment.h"
@@ -45,10 +46,44 @@ class Store {
 #include "costep/error.h"
 
 namespace costep::detail {
+namespace {
 
-std::unique_ptr<NetworkBackend> connect_gloo(
-    const Store& store, int rank, int size, const std::string& address,
-    std::chrono::milliseconds timeout) {
+/// The store through which Gloo connects. Each rank sets one key there, and
+/// then asks for every other rank's, which would be N squared requests. So to
+/// set a key exchanges it with all ranks, and the answers are then in memory.
+class AddressBook final : public c10d::HashStore {
+ public:
+  using Exchange = std::function<std::vector<std::string>(const std::string&)>;
+
+  Exchange exchange;         ///< while connecting
+  std::exception_ptr error;  ///< which Gloo would reword
+
+  void set(const std::string& key,
+           const std::vector<std::uint8_t>& value) override try {
+    const std::string own =
+        key + '\n' + std::string(value.begin(), value.end());
+    for (const std::string& entry :
+         exchange ? exchange(own) : std::vector{own}) {
+      const auto end = std::ranges::find(entry, '\n');
+      HashStore::set({entry.begin(), end}, {end + 1, entry.end()});
+    }
+  } catch (...) {
+    error = std::current_exception();
+    throw;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
+                                             int size,
+                                             const std::string& address,
+                                             std::chrono::milliseconds timeout,
+                                             Deadline& deadline) {
+  const auto book = c10::make_intrusive<AddressBook>();
+  book->exchange = [&, round = 0](const std::string& own) mutable {
+    return store.exchange(std::to_string(round++), rank, size, own, deadline);
+  };
   using Gloo = c10d::ProcessGroupGloo;
   const auto group =
       c10::make_intrusive<c10d::ProcessGroup>(store.unwrap(), rank, size);
@@ -65,11 +100,14 @@ std::unique_ptr<NetworkBackend> connect_gloo(
                                       : Gloo::createDeviceForInterface(
                                             names.substr(0, names.find(',')))};
     options->threads = 1;
-    group->setBackend(
-        at::kCPU, c10d::ProcessGroup::GLOO,
-        c10::make_intrusive<Gloo>(store.unwrap(), rank, size, options));
+    group->setBackend(at::kCPU, c10d::ProcessGroup::GLOO,
+                      c10::make_intrusive<Gloo>(book, rank, size, options));
     group->setDefaultBackend(c10d::ProcessGroup::GLOO);
+    book->exchange = nullptr;
   } catch (const std::exception&) {
+    if (book->error) {
+      std::rethrow_exception(book->error);
+    }
     throw CommError(c10::str("rank ", rank,
                              " cannot connect through Gloo from ", address,
                              " (GLOO_SOCKET_IFNAME picks another interface): ",

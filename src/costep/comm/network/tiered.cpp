@@ -36,9 +36,36 @@ class TieredBackend final : public Backend {
   }
 
   void all_reduce(Call& call, const Piece& data) override {
-    reduce_to_leader(call, data);
-    as_leader(call, [&](Backend& leaders) { leaders.all_reduce(call, data); });
-    release(call, data);
+    all_reduce_fed(call, {{{data, call.signature.dtype}}});
+  }
+
+  /// Each chunk enters the network as soon as this host has reduced it, and is
+  /// passed on here as soon as it is back.
+  void all_reduce_fed(Call& call, const Feed& feed) override {
+    const Feed chunks = feed.in_chunks(static_cast<int>(hosts_.size()));
+    Call near = call;
+    near.waited = {};
+    const Feed reduced{chunks.items,
+                       [&](Call& waiting, std::size_t i) {
+                         chunks.await(waiting, i);
+                         near.signature.dtype = chunks.items[i].dtype;
+                         reduce_to_leader(near, chunks.items[i].data);
+                       },
+                       [&](std::size_t i) {
+                         release(near, chunks.items[i].data);
+                         chunks.finish(i);
+                       }};
+    as_leader(call,
+              [&](Backend& leaders) { leaders.all_reduce_fed(call, reduced); });
+    if (!parts_.leaders) {
+      for (std::size_t i = 0; i < reduced.items.size(); ++i) {
+        reduced.await(call, i);
+      }
+      for (std::size_t i = 0; i < reduced.items.size(); ++i) {
+        reduced.finish(i);
+      }
+    }
+    call.waited += near.waited;
   }
 
   void all_gather(Call& call, Pieces outputs, const Piece& input) override {
@@ -174,20 +201,23 @@ class TieredBackend final : public Backend {
         (*outer)();
       }
     };
+    const Signature whole = call.signature;
+    const auto restore = c10::make_scope_exit([&] {
+      call.interrupt = outer;
+      call.signature = whole;
+    });
     call.interrupt = &watch;
-    const auto restore = c10::make_scope_exit([&] { call.interrupt = outer; });
+    // Each host has already divided an average by the whole group's size.
+    if (call.signature.reduce == ReduceOp::kAvg) {
+      call.signature.reduce = ReduceOp::kSum;
+    }
     stage(*parts_.leaders);
   }
 
-  /// An average is divided by the whole group's size here, and what
-  /// remains of the call is a sum.
   void reduce_to_leader(Call& call, const Piece& data) const {
     PieceList inputs = no_pieces(neighbours().size());
     inputs[0] = data;
     local().reduce_scatter(call, parts_.leaders ? data : Piece{}, inputs);
-    if (call.signature.reduce == ReduceOp::kAvg) {
-      call.signature.reduce = ReduceOp::kSum;
-    }
   }
 
   /// Passes the leader's result to its neighbours.

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <torch/library.h>
 
+#include "costep/base/cores.h"
 #include "costep/comm/spawn.h"
 #include "costep/error.h"
 
@@ -114,7 +115,7 @@ at::Generator ThreadRank::generator() {
 }
 
 int ThreadRank::share_of_threads(int ranks) {
-  return std::max(1, at::get_num_threads() / ranks);
+  return threads_for_each(ranks, at::get_num_threads());
 }
 
 }  // namespace detail

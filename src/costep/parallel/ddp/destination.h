@@ -31,6 +31,11 @@ class Destination {
   /// follows and no gradient may enter it again in this pass.
   virtual bool take(Bucket& /*bucket*/) { return true; }
 
+  /// Called for each bucket once all have been taken, for a destination that
+  /// sends them itself to wait for this one. Only if the result is `wanted` may
+  /// it go to `.grad`.
+  virtual void receive(Bucket& /*bucket*/, bool /*wanted*/) {}
+
   /// Runs in the same order on all ranks, perhaps on the channel's thread.
   virtual void reduce(const Bucket& bucket, const Group& channel) = 0;
 

@@ -51,6 +51,29 @@ Bucket::Kind kind_for(const Trainable& trainable,
              : Bucket::Kind::kCopied;
 }
 
+std::int64_t gradient_bytes(const Trainable& trainable) {
+  return trainable.sparse_dim > 0
+             ? 0
+             : trainable.param.numel() *
+                   static_cast<std::int64_t>(elementSize(trainable.dtype));
+}
+
+std::int64_t gradient_bytes(std::span<const Trainable> trainables) {
+  std::int64_t total = 0;
+  for (const Trainable& trainable : trainables) {
+    total += gradient_bytes(trainable);
+  }
+  return total;
+}
+
+/// Below this a bucket's messages, or its call, cost more than it can gain.
+std::int64_t smallest_bucket(const Group& channel,
+                             const LayoutOptions& options) {
+  return options.streams
+             ? std::max(8, channel.size()) * (std::int64_t{32} << 10)
+             : 1 << 20;
+}
+
 /// A bucket before it has memory.
 struct Draft {
   Bucket bucket;
@@ -66,9 +89,17 @@ struct Draft {
   }
 };
 
-std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
+std::vector<Draft> draft_buckets(const Group& channel,
+                                 std::span<const Trainable> trainables,
                                  std::span<const Arrival> arrivals,
                                  const LayoutOptions& options) {
+  const std::int64_t largest = largest_bucket(channel, trainables, options);
+  const std::int64_t smallest =
+      options.cap_bytes || !uses_link(channel, trainables)
+          ? largest
+          : smallest_bucket(channel, options);
+  const std::int64_t total = gradient_bytes(trainables);
+  std::int64_t placed = 0;
   std::vector<Draft> drafts;
   std::map<std::tuple<std::size_t, at::ScalarType, std::int64_t, bool>,
            std::size_t>
@@ -92,7 +123,12 @@ std::vector<Draft> draft_buckets(std::span<const Trainable> trainables,
       draft.elements +=
           options.packed ? param.numel() : padded(param.numel() * item) / item;
     }
-    if (alone || draft.elements * item >= options.cap_bytes) {
+    // The link idles until the first bucket is full, and only the last one has
+    // nothing to overlap with. So buckets grow by half, and shrink to a half.
+    placed += gradient_bytes(trainable);
+    if (alone || draft.elements * item >=
+                     std::clamp(std::min(placed / 3, total - placed), smallest,
+                                largest)) {
       open.erase(entry);
     }
   }
@@ -129,6 +165,27 @@ void place(Draft& draft, const SharedBlock& block, std::int64_t start,
 
 }  // namespace
 
+bool uses_link(const Group& channel, std::span<const Trainable> trainables) {
+  return channel.size() > 1 &&
+         (!channel.shares_memory() ||
+          !std::ranges::all_of(trainables, &at::Tensor::is_cpu,
+                               &Trainable::param));
+}
+
+std::int64_t largest_bucket(const Group& channel,
+                            std::span<const Trainable> trainables,
+                            const LayoutOptions& options) {
+  constexpr std::int64_t kLargest = 25 << 20;
+  if (options.cap_bytes || !uses_link(channel, trainables)) {
+    return options.cap_bytes.value_or(kLargest);
+  }
+  // In a stream a bucket costs no round trip, so there can be many.
+  return std::max(
+      std::min(gradient_bytes(trainables) / (options.streams ? 64 : 8),
+               kLargest),
+      smallest_bucket(channel, options));
+}
+
 void agree_on_arrivals(const Group& channel, int root,
                        std::span<Arrival> arrivals,
                        std::span<Trainable> trainables) {
@@ -158,7 +215,8 @@ Buckets make_buckets(const Group& channel,
                      std::span<const Trainable> trainables,
                      std::span<const Arrival> arrivals,
                      const LayoutOptions& options) {
-  std::vector<Draft> drafts = draft_buckets(trainables, arrivals, options);
+  std::vector<Draft> drafts =
+      draft_buckets(channel, trainables, arrivals, options);
   std::vector<std::int64_t> starts{0};
   for (const Draft& draft : drafts) {
     const std::int64_t bytes =

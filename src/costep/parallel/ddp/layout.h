@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "costep/parallel/ddp/bucket.h"
 
@@ -22,12 +23,22 @@ void agree_on_arrivals(const Group& channel, int root,
                        std::span<Trainable> trainables);
 
 struct LayoutOptions {
-  std::int64_t cap_bytes;
+  std::optional<std::int64_t> cap_bytes;  ///< the user's
   bool lends;             ///< whether each `.grad` lies in its bucket
   bool in_place = false;  ///< whether large gradients stay out of the buckets
   bool stamped = false;   ///< whether the last bucket has room for a Stamp
   bool packed = false;    ///< no gaps between gradients, as hooks expect
+  bool streams = false;   ///< whether all buckets travel in one call
 };
+
+/// Whether gradients cross a link, so that it pays to send some during
+/// backward.
+bool uses_link(const Group& channel, std::span<const Trainable> trainables);
+
+/// The size of the buckets in the middle of a pass.
+std::int64_t largest_bucket(const Group& channel,
+                            std::span<const Trainable> trainables,
+                            const LayoutOptions& options);
 
 /// Sorts the trainables into buckets, in one new block. Buckets come in the
 /// order in which they fill; gradients that never arrived go last,

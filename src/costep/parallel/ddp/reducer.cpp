@@ -139,7 +139,6 @@ void Reducer::require_plain_averaging() const {
 void Reducer::compress(Compression compression) {
   require_plain_averaging();
   compression_ = compression;
-  destinations_[0] = unowned_ = make_averager(compression);
   buckets_.clear();
 }
 
@@ -225,7 +224,17 @@ void Reducer::lay_out() {
   layout_.stamped =
       !has_hook() && std::ranges::all_of(model_.trainables, &at::Tensor::is_cpu,
                                          &Trainable::param);
+  layout_.streams =
+      layout_.stamped && uses_link(channel_, model_.trainables) &&
+      std::ranges::count(model_.trainables, 0U, &Trainable::owner) ==
+          std::ssize(model_.trainables);
   buckets_ = make_buckets(channel_, model_.trainables, expected_, layout_);
+  if (!has_hook()) {
+    destinations_[0] = unowned_ = layout_.streams && buckets_.size() > 1
+                                      ? make_streamer(channel_, compression_)
+                                      : make_averager(compression_);
+    unowned_->begin_pass(pass_);
+  }
   places_.resize(model_.trainables.size());
   std::vector<Buckets> owned(destinations_.size());
   for (const auto& bucket : buckets_) {
@@ -239,6 +248,12 @@ void Reducer::lay_out() {
       destination->adopt(owned[owner]);
     }
   }
+}
+
+std::int64_t Reducer::graph_bytes() const {
+  return uses_link(channel_, model_.trainables)
+             ? largest_bucket(channel_, model_.trainables, {layout_.cap_bytes})
+             : 0;
 }
 
 void Reducer::fail(const std::string& reason) {

@@ -77,6 +77,10 @@ class Reducer final : public BackwardListener,
   /// Copies the buffers of rank `root`, if passes do.
   void broadcast_buffers(int root);
 
+  /// A compiled graph yields all its gradients at once. This is how many bytes
+  /// of them one should have for the reduction to overlap, or 0 for any number.
+  std::int64_t graph_bytes() const;
+
   // How gradients are reduced. One of these two may be called, once.
 
   void compress(Compression compression);
@@ -180,6 +184,7 @@ class Reducer final : public BackwardListener,
   void start_filling();
   void launch_ready();
   void finish_pass();
+  void reduce_remaining(bool wanted);
   std::shared_ptr<Destination> destination_of(const Bucket& bucket) const;
   void for_each_destination(c10::function_ref<void(Destination&)> visit) const;
 

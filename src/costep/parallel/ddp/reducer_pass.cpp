@@ -147,21 +147,7 @@ void Reducer::finish_pass() {
   if (layout_.stamped) {
     write_stamp(stamp(buffers), buckets_.back()->flags, buckets_.back()->one);
   }
-  // A hook that starts in take() need not wait for the earlier buckets.
-  Buckets leaving;
-  for (const auto& bucket : std::span(buckets_).subspan(launched_)) {
-    bucket->post_flags();
-    if (destination_of(*bucket)->take(*bucket)) {
-      leaving.push_back(bucket);
-      communicating_ = true;
-    }
-  }
-  for (const Work& work : std::exchange(works_, {})) {
-    work.wait();
-  }
-  for (const auto& bucket : leaving) {
-    destination_of(*bucket)->reduce(*bucket, channel_);
-  }
+  reduce_remaining(/*wanted=*/true);
   if (agreement(kPassField) == Agreement::kDifferent) {
     fail(
         "the ranks are out of step: they are not in the same backward pass. "
@@ -182,6 +168,30 @@ void Reducer::finish_pass() {
     broadcast_buffers(pass_.quorum->root);
   }
   check_.conclude(channel_, agreement(kWeightsField));
+}
+
+void Reducer::reduce_remaining(bool wanted) {
+  // What starts in take() need not wait for the earlier buckets.
+  Buckets leaving;
+  for (const auto& bucket : std::span(buckets_).subspan(launched_)) {
+    if (!wanted) {
+      bucket->collect_nothing();
+    }
+    bucket->post_flags();
+    if (destination_of(*bucket)->take(*bucket)) {
+      leaving.push_back(bucket);
+      communicating_ = true;
+    }
+  }
+  for (const auto& bucket : buckets_) {
+    destination_of(*bucket)->receive(*bucket, wanted);
+  }
+  for (const Work& work : std::exchange(works_, {})) {
+    work.wait();
+  }
+  for (const auto& bucket : leaving) {
+    destination_of(*bucket)->reduce(*bucket, channel_);
+  }
 }
 
 Agreement Reducer::agreement(StampField field) const {
@@ -207,15 +217,7 @@ void Reducer::complete_failed_pass() {
   finishing_ = true;
   write_stamp({~std::uint32_t{0}}, buckets_.back()->flags,
               buckets_.back()->one);
-  for (const Work& work : std::exchange(works_, {})) {
-    work.wait();
-  }
-  for (const auto& bucket : std::span(buckets_).subspan(launched_)) {
-    if (const auto to = destination_of(*bucket); to->take(*bucket)) {
-      bucket->collect_nothing();
-      to->reduce(*bucket, channel_);
-    }
-  }
+  reduce_remaining(/*wanted=*/false);
   if (agreement(kPassField) == Agreement::kDifferent) {
     fail(kStranded);
   }

@@ -1,5 +1,7 @@
 #include "costep/parallel/ddp/reductions.h"
 
+#include "costep/comm/stream.h"
+
 namespace costep {
 namespace detail {
 namespace {
@@ -14,6 +16,12 @@ void average(const at::Tensor& tensor, const Group& channel,
   const at::Tensor wire = tensor.to(dtype);
   channel.all_reduce(wire, ReduceOp::kAvg);
   tensor.copy_(wire);
+}
+
+void weigh(const Bucket& bucket, double weight) {
+  if (weight != 1) {
+    bucket.gradients().detach().mul_(weight);
+  }
 }
 
 class Averager final : public Destination {
@@ -32,9 +40,7 @@ class Averager final : public Destination {
       const at::Tensor grad = bucket.alone.detach();
       average(grad.as_strided({grad.numel()}, {1}), channel, compression_);
     }
-    if (weight_ != 1) {
-      bucket.gradients().detach().mul_(weight_);
-    }
+    weigh(bucket, weight_);
   }
 
   void finish(Bucket& bucket) override { bucket.deliver(); }
@@ -42,6 +48,66 @@ class Averager final : public Destination {
  private:
   Compression compression_;
   double weight_ = 1;
+};
+
+class Streamer final : public Destination {
+ public:
+  Streamer(Group channel, Compression compression)
+      : channel_(std::move(channel)), compression_(compression) {}
+
+  void adopt(const Buckets& buckets) override {
+    wires_.clear();
+    for (const auto& bucket : buckets) {
+      const at::Tensor& data = bucket->data;
+      wires_.push_back(data.to(wire_dtype(data.scalar_type(), compression_)));
+    }
+  }
+
+  void begin_pass(const Pass& pass) override {
+    weight_ = pass.quorum ? pass.quorum->weight : 1;
+  }
+
+  bool take(Bucket& bucket) override {
+    if (bucket.index == 0) {
+      stream_.emplace(channel_, wires_);
+    }
+    wires_[bucket.index].copy_(bucket.data);  // nothing, unless compressed
+    stream_->release();
+    return true;
+  }
+
+  /// The copies into `.grad` overlap with the buckets that are still under way.
+  void receive(Bucket& bucket, bool wanted) override {
+    stream_->await(bucket.index);
+    bucket.data.copy_(wires_[bucket.index]);
+    if (wanted && bucket.kind == Bucket::Kind::kCopied) {
+      deliver(bucket);
+    }
+  }
+
+  void reduce(const Bucket& bucket, const Group& channel) override {
+    if (bucket.kind == Bucket::Kind::kSparse) {
+      average(bucket.alone, channel, compression_);
+    }
+  }
+
+  void finish(Bucket& bucket) override {
+    if (bucket.kind == Bucket::Kind::kSparse) {
+      deliver(bucket);
+    }
+  }
+
+ private:
+  void deliver(Bucket& bucket) const {
+    weigh(bucket, weight_);
+    bucket.deliver();
+  }
+
+  Group channel_;
+  Compression compression_;
+  double weight_ = 1;
+  std::vector<at::Tensor> wires_;  // by bucket: its data, or room to narrow it
+  std::optional<AverageStream> stream_;
 };
 
 class Hooked final : public Destination {
@@ -120,6 +186,11 @@ Compression compression_of(const CommHook& hook) {
 
 std::shared_ptr<Destination> make_averager(Compression compression) {
   return std::make_shared<Averager>(compression);
+}
+
+std::shared_ptr<Destination> make_streamer(Group channel,
+                                           Compression compression) {
+  return std::make_shared<Streamer>(std::move(channel), compression);
 }
 
 std::shared_ptr<Destination> make_hooked(CommHook hook, AsyncCommHook async,

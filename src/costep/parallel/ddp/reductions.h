@@ -28,6 +28,10 @@ using AsyncCommHook = std::function<std::function<void()>(const GradBucket&)>;
 /// Leaves the average over the ranks in each `.grad`.
 std::shared_ptr<Destination> make_averager(Compression compression);
 
+/// The same between hosts, for all of a pass's buckets, in an AverageStream.
+std::shared_ptr<Destination> make_streamer(Group channel,
+                                           Compression compression);
+
 /// Leaves what a hook makes of the gradients; one of the two is given. Only
 /// with `finds_unused` do ranks tell each other which gradients they have, and
 /// otherwise every parameter gets one.

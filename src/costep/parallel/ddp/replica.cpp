@@ -63,11 +63,14 @@ TensorsByName dense_buffers(TensorsByName buffers) {
   return buffers;
 }
 
-std::int64_t cap_in_bytes(double mebibytes) {
-  if (!(mebibytes >= 0)) {
-    refuse("bucket_cap_mb must not be negative, but is ", mebibytes);
+std::optional<std::int64_t> cap_in_bytes(std::optional<double> mebibytes) {
+  if (!mebibytes) {
+    return std::nullopt;
   }
-  return static_cast<std::int64_t>(std::min(mebibytes, 1e9) * (1 << 20));
+  if (!(*mebibytes >= 0)) {
+    refuse("bucket_cap_mb must not be negative, but is ", *mebibytes);
+  }
+  return static_cast<std::int64_t>(std::min(*mebibytes, 1e9) * (1 << 20));
 }
 
 /// What already takes the gradients of a model that is being wrapped.
@@ -128,7 +131,8 @@ Replica::Replica(const Model& model, const Group& group,
   const LayoutOptions layout{cap_in_bytes(options.bucket_cap_mb),
                              options.gradient_as_bucket_view};
   std::vector<std::string> lines{
-      c10::str("buckets of ", layout.cap_bytes, " bytes"),
+      layout.cap_bytes ? c10::str("buckets of ", *layout.cap_bytes, " bytes")
+                       : "buckets of the default sizes",
       c10::str("broadcast_buffers ", options.broadcast_buffers),
       c10::str("check_replicas ", options.check_replicas),
       c10::str("init_sync ", options.init_sync),

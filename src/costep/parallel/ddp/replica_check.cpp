@@ -34,15 +34,21 @@ std::optional<std::string> first_difference(const Group& channel,
 /// A digest of elements `begin` to `end` of a weight, in the agreed order.
 std::uint64_t digest_of_run(const Trainable& weight, std::int64_t begin,
                             std::int64_t end) {
-  at::Tensor values = weight.param.variable_data();
+  at::Tensor values = weight.param;
+  // Calls of ATen would take longer than the digest of a small model's slice.
   if (values.sizes() != weight.sizes) {
-    values = values.contiguous();
+    values = values.detach().contiguous();
   } else if (values.strides() != weight.strides) {
     values = at::empty_strided(weight.sizes, weight.strides, values.options())
-                 .copy_(values);
+                 .copy_(values.detach());
   }
-  return digest_of(
-      values.as_strided({end - begin}, {1}, values.storage_offset() + begin));
+  if (!values.is_cpu()) {
+    values = values.detach().cpu();
+  }
+  const std::int64_t item = values.element_size();
+  return digest_of_bytes(
+      static_cast<const std::byte*>(values.const_data_ptr()) + begin * item,
+      (end - begin) * item);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "costep/base/cores.h"
 #include "costep/rpc/core/wait.h"
 
 namespace costep::rpc::detail {
@@ -22,7 +23,7 @@ class Spinner {
     if (now < off_until_.load()) {
       return false;
     }
-    for (const auto end = now + kMoment; !ready();) {
+    for (const auto end = now + moment_; !ready();) {
       if (now >= end) {
         return false;
       }
@@ -36,10 +37,13 @@ class Spinner {
   }
 
  private:
-  static constexpr std::chrono::microseconds kMoment{300};
   static constexpr std::chrono::milliseconds kSlowYield{1};
   static constexpr std::chrono::seconds kLongestOff{1};
 
+  // Under a quota, even a spin on an idle core is paid for.
+  const std::chrono::microseconds moment_{
+      costep::detail::cpu_quota() < std::thread::hardware_concurrency() ? 30
+                                                                        : 300};
   std::atomic<Clock::time_point> off_until_{};
 };
 
