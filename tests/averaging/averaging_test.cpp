@@ -12,6 +12,7 @@
 #include "costep/averaging/diloco.h"
 #include "costep/averaging/hook.h"
 #include "costep/averaging/optimizer.h"
+#include "costep/averaging/sparse_code.h"
 #include "tests/ranks.h"
 
 namespace costep::testing {
@@ -261,6 +262,12 @@ TEST(PostLocalSGDOptimizer, ResumesWithAnExchangeInFlight) {
     const at::Tensor expected = run.train(5, 13);
     EXPECT_TRUE(resumed.train(5, 13).equal(expected));
   });
+}
+
+TEST(SparseCode, AValueAndItsPlaceTakeNineBits) {
+  const at::Tensor chunks = at::arange(3 * 4096.0).sin().view({3, -1});
+  EXPECT_EQ(detail::SparseCode(1.0 / 32).encode(chunks).nbytes(),
+            3 * (128 * 9 / 8 + 4));
 }
 
 }  // namespace

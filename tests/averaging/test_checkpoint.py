@@ -47,6 +47,7 @@ def start(averager, library=costep.optim, seed=0):
         (lambda: HierarchicalModelAverager({3: 2, 6: 4}, 2), torch.optim),
         (lambda: DiLoCoAverager(4, 2), torch.optim),
         (streaming, costep.optim),
+        (lambda: DiLoCoAverager(3, 2, compression="sparse"), costep.optim),
     ],
 )
 def test_the_same_ranks_resume_exactly(tmp_path, make, library, stop):

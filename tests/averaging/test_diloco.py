@@ -212,10 +212,13 @@ def test_synchronize_leaves_the_next_outer_step_as_it_was():
     on_ranks(2, work)
 
 
+@pytest.mark.parametrize("compression", ["int8", "sparse"])
 @pytest.mark.parametrize("stop", [1, 5, 6, 10])
-def test_a_state_resumes_exactly_even_with_a_fragment_in_flight(stop):
+def test_a_state_resumes_exactly_even_with_a_fragment_in_flight(
+    stop, compression
+):
     def start():
-        options = {"fragments": 2, "delay": 3, "compression": "int8"}
+        options = {"fragments": 2, "delay": 3, "compression": compression}
         return run_under(DiLoCoAverager(4, 2, **options), torch.bfloat16)
 
     def work(rank):

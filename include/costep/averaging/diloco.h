@@ -13,13 +13,15 @@ class CompressedMean;
 enum class Compression : std::uint8_t {
   kNone,
   kBFloat16,
-  kInt8,  ///< with a float32 scale for each 256 values
+  kInt8,    ///< with a float32 scale for each 256 values
+  kSparse,  ///< the largest few of each 4096 values, in 2 bits each: SparseLoCo
 };
 
 /// The options of a DiLoCoAverager.
 struct DiLoCoOptions {
-  /// Its gradient is the ranks' mean of (global weights - local weights).
-  AnyRule outer = SGD{.lr = 0.7, .momentum = 0.9, .nesterov = true};
+  /// Its gradient is the ranks' mean of (global weights - local weights). The
+  /// default is default_outer_rule(compression).
+  std::optional<AnyRule> outer;
 
   /// Cuts the parameters into this many runs of about equal size, which take
   /// their turns at even intervals through the period.
@@ -31,9 +33,20 @@ struct DiLoCoOptions {
   /// After a delay, the share of a rank's own weights in its new ones.
   double keep_local = 0.5;
 
-  /// What rounding loses is added to the next exchange.
+  /// What it loses is added to the next exchange.
   Compression compression = Compression::kNone;
+
+  /// With kSparse, the share of the values that an exchange sends.
+  double density = 1.0 / 32;
+
+  /// With kSparse, the share of what was not sent that is kept for the next
+  /// exchange.
+  double error_decay = 0.95;
 };
+
+/// SGD at rate 0.7 with Nesterov momentum 0.9. For kSparse it is plain SGD at
+/// rate 2: the values that wait to be sent act as a momentum, and some decay.
+SGD default_outer_rule(Compression compression);
 
 /// Keeps global weights, and moves them with an outer optimizer by the ranks'
 /// mean change over each period: DiLoCo, or SlowMo with classical momentum.

@@ -90,11 +90,19 @@ void bind_schedules(py::module_& module) {
                      HierarchicalModelAverager::SizeByPeriod, Count, Group>);
   module.def("diloco", [](Count period, Count warmup_steps, const Group& group,
                           const detail::OptimizerCore& outer, Count fragments,
-                          Count delay, double keep_local, int compression) {
+                          Count delay, double keep_local, int compression,
+                          double density, double error_decay) {
     return make_averager<DiLoCoAverager>(
         period, warmup_steps, group,
         DiLoCoOptions{outer.groups.at(0).rule, fragments, delay, keep_local,
-                      static_cast<Compression>(compression)});
+                      static_cast<Compression>(compression), density,
+                      error_decay});
+  });
+  module.def("default_outer_options", [](int compression) {
+    const SGD rule = default_outer_rule(static_cast<Compression>(compression));
+    return py::dict(py::arg("lr") = rule.lr,
+                    py::arg("momentum") = rule.momentum,
+                    py::arg("nesterov") = rule.nesterov);
   });
   module.def(
       "reset_diloco",

@@ -13,8 +13,7 @@ from costep.averaging._loads import LoadWatch
 from costep.optim._classic import SGD
 from costep.optim._functional import require_twin
 
-_COMPRESSIONS = (None, "bfloat16", "int8")  # in the order of the C++ enum
-_DILOCO_SGD = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+_COMPRESSIONS = (None, "bfloat16", "int8", "sparse")  # as in the C++ enum
 
 
 def integer(name: str, value: Any) -> int:
@@ -137,7 +136,8 @@ class DiLoCoAverager(_PeriodicAverager):
 
     Args:
         outer_class: A costep optimizer class, or its twin in `torch.optim`. By
-            default, SGD at rate 0.7 with Nesterov momentum 0.9.
+            default, SGD at rate 0.7 with Nesterov momentum 0.9, and for
+            sparse compression plain SGD at rate 2.
         outer_options: The arguments of `outer_class`, or changes to the
             default's.
         fragments: Cuts the parameters into this many runs of about equal size,
@@ -145,8 +145,11 @@ class DiLoCoAverager(_PeriodicAverager):
         delay: The steps for which an exchange runs beside training.
         keep_local: After a delay, the share of a rank's own weights in its new
             ones.
-        compression: How changes travel. What rounding loses is added to the
-            next exchange.
+        compression: How changes travel. What it loses is added to the next
+            exchange. "sparse" sends the largest few of each 4096 values, in 2
+            bits each, as in SparseLoCo.
+        density: The share of the values that "sparse" sends.
+        error_decay: The share of the rest that it keeps for the next exchange.
     """
 
     def __init__(
@@ -160,7 +163,9 @@ class DiLoCoAverager(_PeriodicAverager):
         fragments: int = 1,
         delay: int = 0,
         keep_local: float = 0.5,
-        compression: Literal["bfloat16", "int8"] | None = None,
+        compression: Literal["bfloat16", "int8", "sparse"] | None = None,
+        density: float = 1 / 32,
+        error_decay: float = 0.95,
     ) -> None:
         super().__init__(warmup_steps, process_group)
         if compression not in _COMPRESSIONS:
@@ -168,7 +173,8 @@ class DiLoCoAverager(_PeriodicAverager):
                 f"compression must be one of {_COMPRESSIONS}, "
                 f"but is {compression!r}"
             )
-        options: dict[str, Any] = {} if outer_class else dict(_DILOCO_SGD)
+        code = _COMPRESSIONS.index(compression)
+        options = {} if outer_class else _averaging.default_outer_options(code)
         options.update(outer_options or {})
         if options.get("max_grad_norm") is not None:
             raise UsageError("the outer optimizer cannot take max_grad_norm")
@@ -182,7 +188,9 @@ class DiLoCoAverager(_PeriodicAverager):
             integer("fragments", fragments),
             integer("delay", delay),
             keep_local,
-            _COMPRESSIONS.index(compression),
+            code,
+            density,
+            error_decay,
         )
         self._loads = LoadWatch()
 

@@ -16,11 +16,6 @@ namespace {
 constexpr std::int64_t kScaleBlock = 256;
 constexpr std::int64_t kScaleBytes = sizeof(float);
 
-at::Tensor as_blocks(const at::Tensor& values) {
-  return (values.is_complex() ? at::view_as_real(values) : values)
-      .view({-1, kScaleBlock});
-}
-
 at::Tensor own_slice(const at::Tensor& blocks, const Group& group) {
   const std::int64_t each = blocks.size(0) / group.size();
   return blocks.narrow(0, group.rank() * each, each);
@@ -28,8 +23,12 @@ at::Tensor own_slice(const at::Tensor& blocks, const Group& group) {
 
 }  // namespace
 
-CompressedMean::CompressedMean(const Group& group, Compression compression)
-    : compression_(compression) {
+CompressedMean::CompressedMean(const Group& group, const DiLoCoOptions& options)
+    : compression_(options.compression),
+      block_(compression_ == Compression::kSparse ? SparseCode::kChunk
+                                                  : kScaleBlock),
+      code_(options.density),
+      error_decay_(options.error_decay) {
   const std::vector<int> leaders = host_leaders(group);
   const int leader = leaders[group.rank()];
   const auto neighbours = std::ranges::count(leaders, leader);
@@ -45,8 +44,15 @@ CompressedMean::CompressedMean(const Group& group, Compression compression)
 }
 
 std::int64_t CompressedMean::padded(std::int64_t elements) const {
-  const std::int64_t unit = kScaleBlock * near_size() * far_.size();
+  const std::int64_t unit =
+      block_ * near_size() *
+      (compression_ == Compression::kSparse ? 1 : far_.size());
   return std::max<std::int64_t>((elements + unit - 1) / unit, 1) * unit;
+}
+
+at::Tensor CompressedMean::as_blocks(const at::Tensor& values) const {
+  return (values.is_complex() ? at::view_as_real(values) : values)
+      .view({-1, block_});
 }
 
 at::Tensor CompressedMean::encode(const at::Tensor& blocks) const {
@@ -72,18 +78,9 @@ at::Tensor CompressedMean::decode(const at::Tensor& encoded,
       .mul_(encoded.narrow(1, kScaleBlock, kScaleBytes).view(at::kFloat));
 }
 
-void CompressedMean::run(const at::Tensor& values,
-                         const at::Tensor& residual) const {
-  const at::Tensor whole = as_blocks(values);
-  const at::ScalarType dtype = whole.scalar_type();
-  at::Tensor part = whole;
-  at::Tensor error = as_blocks(residual.zero_());
-  if (near_.is_member()) {
-    part = own_slice(whole, near_);
-    error = own_slice(error, near_);
-    near_.reduce_scatter_single(part, whole, ReduceOp::kAvg);
-  }
-
+void CompressedMean::send_rounded(const at::Tensor& part,
+                                  const at::Tensor& error) const {
+  const at::ScalarType dtype = part.scalar_type();
   // An error in a mean of n ranks is kept n-fold, as only one of them keeps it.
   const at::Tensor sent = encode(part);
   error.copy_(part).sub_(decode(sent, dtype));
@@ -95,7 +92,34 @@ void CompressedMean::run(const at::Tensor& values,
   own_slice(error, far_).add_(mean.sub_(decode(returned, dtype)), far_.size());
   far_.all_gather_single(received, returned);
   part.copy_(decode(received, dtype));
+}
 
+void CompressedMean::send_sparse(const at::Tensor& part,
+                                 const at::Tensor& error) const {
+  const at::Tensor sent = code_.encode(part);
+  code_.add_to(error.copy_(part), sent, -1);
+  error.mul_(error_decay_);
+  const at::Tensor all =
+      sent.new_empty({far_.size(), sent.size(0), sent.size(1)});
+  far_.all_gather_single(all, sent);
+  part.zero_();
+  for (int rank = 0; rank < far_.size(); ++rank) {
+    code_.add_to(part, all[rank], 1.0 / far_.size());
+  }
+}
+
+void CompressedMean::run(const at::Tensor& values,
+                         const at::Tensor& residual) const {
+  const at::Tensor whole = as_blocks(values);
+  at::Tensor part = whole;
+  at::Tensor error = as_blocks(residual.zero_());
+  if (near_.is_member()) {
+    part = own_slice(whole, near_);
+    error = own_slice(error, near_);
+    near_.reduce_scatter_single(part, whole, ReduceOp::kAvg);
+  }
+  compression_ == Compression::kSparse ? send_sparse(part, error)
+                                       : send_rounded(part, error);
   if (near_.is_member()) {
     error.mul_(near_.size());
     near_.all_gather_single(whole, part);

@@ -24,14 +24,20 @@ constexpr std::int64_t kPacketBytes = 16 << 20;
 
 constexpr std::chrono::seconds kLastExchangeWait(5);
 
+AnyRule outer_rule(const DiLoCoOptions& options) {
+  return options.outer.value_or(default_outer_rule(options.compression));
+}
+
 std::string describe_diloco(std::int64_t period, const DiLoCoOptions& options) {
-  constexpr std::array kNames{"none", "bfloat16", "int8"};
+  constexpr std::array kNames{"none", "bfloat16", "int8", "sparse"};
+  const AnyRule outer = outer_rule(options);
   std::string text = c10::str(
       "DiLoCo with period ", period, "\nfragments ", options.fragments,
       "\ndelay ", options.delay, "\nkeep_local ", options.keep_local,
       "\ncompression ", kNames.at(static_cast<int>(options.compression)),
-      "\nthe outer rule ", options.outer.name());
-  for (const auto& [name, option] : options.outer.options()) {
+      "\ndensity ", options.density, "\nerror_decay ", options.error_decay,
+      "\nthe outer rule ", outer.name());
+  for (const auto& [name, option] : outer.options()) {
     text += "\nthe outer " + name + " ";
     text += std::visit(
         []<class Value>(const Value& value) {
@@ -61,8 +67,18 @@ void check_diloco(std::int64_t period, const DiLoCoOptions& options) {
     detail::refuse("keep_local must be 0 or more and below 1, but is ",
                    options.keep_local);
   }
-  if (options.outer.erased().sparse == Sparse::kRowsOnly) {
-    detail::refuse(options.outer.name(),
+  if (std::isnan(options.density) || options.density <= 0 ||
+      options.density > 1) {
+    detail::refuse("density must be above 0 and at most 1, but is ",
+                   options.density);
+  }
+  if (std::isnan(options.error_decay) || options.error_decay < 0 ||
+      options.error_decay > 1) {
+    detail::refuse("error_decay must be from 0 to 1, but is ",
+                   options.error_decay);
+  }
+  if (options.outer && options.outer->erased().sparse == Sparse::kRowsOnly) {
+    detail::refuse(options.outer->name(),
                    " cannot be the outer rule, since changes are dense");
   }
 }
@@ -105,17 +121,22 @@ void take_mean(const Group& group,
 
 }  // namespace
 
+SGD default_outer_rule(Compression compression) {
+  return compression == Compression::kSparse
+             ? SGD{.lr = 2}
+             : SGD{.lr = 0.7, .momentum = 0.9, .nesterov = true};
+}
+
 DiLoCoAverager::DiLoCoAverager(std::int64_t period, std::int64_t warmup_steps,
                                const Group& group, const DiLoCoOptions& options)
     : ModelAverager(group, warmup_steps, describe_diloco(period, options)),
       period_(period),
       options_(options),
-      outer_{.rule = options.outer} {
+      outer_{.rule = outer_rule(options)} {
   check_diloco(period, options);
   channel_ = options.delay > 0 ? group.duplicate() : group;
   if (options.compression != Compression::kNone) {
-    compressed_ =
-        std::make_shared<detail::CompressedMean>(group, options.compression);
+    compressed_ = std::make_shared<detail::CompressedMean>(group, options);
   }
 }
 
