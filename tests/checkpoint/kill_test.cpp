@@ -21,7 +21,8 @@ checkpoint::State start(Trainer& trainer) {
 /// Saves after every step. Once `calm` steps are done, `fraction` of a step's
 /// time passes before the `victims` (a bit for each rank) are killed.
 void train_until_killed(Group world, const std::filesystem::path& directory,
-                        int calm, double fraction, int victims) try {
+                        bool async, int calm, double fraction,
+                        int victims) try {
   Trainer trainer(world, 0);
   const checkpoint::State state = start(trainer);
   std::chrono::duration<double> period = std::chrono::milliseconds(20);
@@ -37,7 +38,11 @@ void train_until_killed(Group world, const std::filesystem::path& directory,
     }
     const auto began = std::chrono::steady_clock::now();
     trainer.step(kNoise);
-    checkpoint::save(state, directory, world);
+    if (async) {
+      checkpoint::async_save(state, directory, world);
+    } else {
+      checkpoint::save(state, directory, world);
+    }
     period = std::chrono::steady_clock::now() - began;
   }
 } catch (const CommError&) {  // NOLINT(bugprone-empty-catch): the peer is dead
@@ -60,7 +65,9 @@ TEST(Checkpoint, AJobThatIsKilledFiftyTimesEndsAsAnUnbrokenOne) {
     const double fraction = std::uniform_real_distribution(0.0, 1.5)(random);
     const int victims = std::uniform_int_distribution(1, 3)(random);
     run_ranks(Ranks::kProcesses, 2, [&](Group world) {
-      train_until_killed(world, scratch.path, attempt % 3, fraction, victims);
+      const bool async = attempt % 2 == 1;
+      train_until_killed(world, scratch.path, async,
+                         attempt % 3 + (async ? 1 : 0), fraction, victims);
     });
     interrupted_saves += count_files(scratch.path) > 3 ? 1 : 0;
     ASSERT_LE(count_files(scratch.path), 6) << "leftovers pile up";
@@ -83,6 +90,32 @@ TEST(Checkpoint, AJobThatIsKilledFiftyTimesEndsAsAnUnbrokenOne) {
     EXPECT_TRUE(resumed.model->weights().equal(whole.model->weights()));
   });
   EXPECT_EQ(count_files(scratch.path), 3);
+}
+
+TEST(Checkpoint, AnAsyncSaveOutlastsItsRanksAndHoldsTheStateOfItsCall) {
+  const Scratch scratch;
+  at::Tensor expected;
+  spawn(2, [&](Group world) {
+    Trainer trainer(world, 0);
+    trainer.train_until(2);
+    const checkpoint::SaveFuture first =
+        checkpoint::async_save(trainer.state(), scratch.path, world);
+    trainer.train_until(3);
+    checkpoint::async_save(trainer.state(), scratch.path, world);
+    EXPECT_TRUE(first.done());
+    first.result();
+    trainer.train_until(6);
+    if (world.rank() == 0) {
+      expected = trainer.model->weights();
+    }
+  });
+  spawn(2, [&](Group world) {
+    Trainer resumed(world, 1);
+    checkpoint::load(resumed.state(), scratch.path, world);
+    EXPECT_EQ(resumed.scheduler.steps(), 3);
+    resumed.train_until(6);
+    EXPECT_TRUE(resumed.model->weights().equal(expected));
+  });
 }
 
 }  // namespace

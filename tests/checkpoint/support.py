@@ -1,6 +1,8 @@
 """A model, its training in each placement, and one process to compare with."""
 
+import contextlib
 import copy
+import resource
 
 import torch
 import torch.distributed as dist
@@ -136,3 +138,13 @@ def assert_close(actual, expected):
 
 def listing(directory):
     return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+@contextlib.contextmanager
+def file_size_limit(limit):
+    old = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, old[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, old)

@@ -8,7 +8,6 @@ import fcntl
 import os
 import pwd
 import re
-import resource
 import subprocess
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from tests.checkpoint.support import (
     PENDING,
     Trainer,
     assert_identical,
+    file_size_limit,
     groups_of,
     listing,
     on_ranks,
@@ -235,16 +235,6 @@ def test_a_save_that_fails_on_one_rank_fails_on_all(saved):
 
     on_ranks(2, work)
     assert listing(saved) == before
-
-
-@contextlib.contextmanager
-def file_size_limit(limit):
-    old = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, old[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, old)
 
 
 def save_fails(directory, state, message):

@@ -114,7 +114,7 @@ void bind_serving(py::module_& module) {
 }
 
 template <auto kOperation>
-void run(py::object make_entries, const std::string& directory,
+auto run(py::object make_entries, const std::string& directory,
          const Group* group) {
   const parts::Communicator comm =
       group != nullptr ? parts::Communicator(*group, signal_check())
@@ -123,7 +123,7 @@ void run(py::object make_entries, const std::string& directory,
       std::move(make_entries),
       [](py::handle function) { return state_of(function().cast<Entries>()); });
   const py::gil_scoped_release no_gil;
-  kOperation(make_state, directory, comm);
+  return kOperation(make_state, directory, comm);
 }
 
 py::object read_entries(const std::string& directory,
@@ -153,11 +153,21 @@ PYBIND11_MODULE(_checkpoint, module) {
   bind_parts(module);
   bind_serving(module);
   module.def("save", &run<&parts::save>);
+  using checkpoint::SaveFuture;
+  using NoGil = py::call_guard<py::gil_scoped_release>;
+  py::class_<SaveFuture>(module, "SaveFuture")
+      .def("result", &SaveFuture::result, NoGil())
+      .def("peek", &parts::peek, NoGil());
+  module.def("async_save", &run<&parts::async_save>);
+  module.def("end_background_saves", &parts::end_background_saves, NoGil());
   module.def("load", &run<&parts::load>);
   module.def("read", &read_entries);
-  module.def("exists", [](const std::string& directory) {
-    return checkpoint::exists(directory);
-  });
+  module.def(
+      "exists",
+      [](const std::string& directory) {
+        return checkpoint::exists(directory);
+      },
+      NoGil());
 }
 
 }  // namespace costep::python

@@ -40,9 +40,6 @@ class AdapterPart final : public parts::OptimizerPart {
 
   parts::Json::Array save_states(const std::string& path,
                                  parts::Writer& writer) override {
-    if (const auto core = placed_core()) {
-      return parts::save_core(*core, path, writer);
-    }
     if (const auto owners = remote_owners()) {
       return owners->save(path, writer);
     }
@@ -60,7 +57,7 @@ class AdapterPart final : public parts::OptimizerPart {
 
   parts::Change prepare(const parts::SavedOptimizer& saved,
                         parts::Reader& reader) override {
-    const auto core = placed_core();
+    const auto placed = core();
     Value::List states(saved.states.size());
     for (const std::size_t index : own_indices()) {
       states.at(index) = reader.decode(saved.states.at(index));
@@ -75,10 +72,10 @@ class AdapterPart final : public parts::OptimizerPart {
     if (owners) {
       owners->load(saved.states, reader);
     }
-    if (!core) {
+    if (!placed) {
       return python;
     }
-    const parts::Change shards = parts::prepare_core(core, saved, reader);
+    const parts::Change shards = parts::prepare_core(placed, saved, reader);
     return {[=] {
               shards.apply();
               python.apply();
@@ -93,7 +90,7 @@ class AdapterPart final : public parts::OptimizerPart {
     return adapter_->attr(method)(args...);
   }
 
-  std::shared_ptr<parts::OptimizerCore> placed_core() const {
+  std::shared_ptr<parts::OptimizerCore> core() const override {
     const py::gil_scoped_acquire gil;
     return call("core").cast<std::shared_ptr<parts::OptimizerCore>>();
   }

@@ -17,6 +17,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed as dist
@@ -24,9 +25,18 @@ import torch.distributed as dist
 from costep import _checkpoint, _comm, _groups
 from costep._errors import CheckpointError, CommError, UsageError
 from costep.checkpoint._filling import Claims
+from costep.checkpoint._future import SaveFuture
 from costep.checkpoint._values import PerRank
 
-__all__ = ["CheckpointError", "PerRank", "exists", "load", "read", "save"]
+__all__ = [
+    "CheckpointError",
+    "PerRank",
+    "async_save",
+    "exists",
+    "load",
+    "read",
+    "save",
+]
 
 _Path = str | os.PathLike[str]
 
@@ -54,6 +64,35 @@ def save(
     path = os.fsencode(directory)
     with _wrapping_errors("cannot save to", directory):
         _checkpoint.save(lambda: _parts(state), path, group)
+
+
+def async_save(
+    state: Mapping[str, Any],
+    directory: _Path,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    no_dist: bool = False,
+) -> Future[None]:
+    """As `save`, but return once the state is copied, and write it meanwhile.
+
+    Later calls reuse the copy's memory. The next save or load waits for this
+    one, and so does the process's exit. An error that the future has not shown
+    by then is raised by the next save.
+
+    >>> import tempfile, torch
+    >>> weight = torch.ones(2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     saving = async_save({"weight": weight}, folder)
+    ...     weight += 1
+    ...     saving.result()
+    ...     read(folder)
+    {'weight': tensor([1., 1.])}
+    """
+    group = _group(process_group, no_dist)
+    path = os.fsencode(directory)
+    with _wrapping_errors("cannot save to", directory):
+        native = _checkpoint.async_save(lambda: _parts(state), path, group)
+    return SaveFuture(native)
 
 
 def load(

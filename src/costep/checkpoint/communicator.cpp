@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <algorithm>
+#include <random>
 
 #include "costep/checkpoint/error.h"
 
@@ -41,6 +42,21 @@ costep::detail::Deadline Communicator::deadline() const {
   const std::chrono::milliseconds timeout =
       size() > 1 ? group_.timeout() : GroupOptions().timeout;
   return {timeout - timeout / 2, interrupt_};
+}
+
+Communicator Communicator::apart(const Communicator& earlier) const {
+  if (size() == 1) {
+    return Communicator();
+  }
+  const bool has_same = broadcast(earlier.name_) == earlier.name_;
+  if (!any(!has_same || earlier.rank() != rank() || earlier.size() != size())) {
+    earlier.group_.set_timeout(group_.timeout());
+    return earlier;
+  }
+  Communicator channel(group_.duplicate());
+  std::random_device random;
+  channel.name_ = broadcast(c10::str(random(), "-", random()));
+  return channel;
 }
 
 std::string Communicator::broadcast(std::string text, int root) const {

@@ -20,6 +20,12 @@ class Communicator {
   int rank() const { return group_.is_member() ? group_.rank() : 0; }
   int size() const { return group_.is_member() ? group_.size() : 1; }
   bool leads() const { return rank() == 0; }
+  const Group& group() const { return group_; }
+  const Interrupt& interrupt() const { return interrupt_; }
+
+  /// The same ranks on a channel of their own, for another thread. That takes
+  /// long to connect, so it is `earlier` if all have kept the same one.
+  Communicator apart(const Communicator& earlier) const;
 
   /// For a wait of one rank, which ends before its peers give it up.
   costep::detail::Deadline deadline() const;
@@ -40,6 +46,7 @@ class Communicator {
  private:
   Group group_;
   Interrupt interrupt_;
+  std::string name_;  // from apart(): random, and alike on all ranks
 };
 
 }  // namespace costep::checkpoint::detail

@@ -3,14 +3,24 @@
 // What a save refuses, because training would not resume as it would have gone
 // on.
 
-#include "costep/checkpoint/communicator.h"
 #include "costep/checkpoint/parts/part.h"
 
 namespace costep::checkpoint::detail {
 
-/// Refuses, on every rank, a weight that differs between the ranks of a wrapper
-/// and has no policy for that.
-void require_alike_replicas(const Survey& survey, const Communicator& comm);
+/// A weight of a wrapper that has no policy for differing between the ranks.
+struct ReplicatedWeight {
+  std::string path;
+  std::int64_t replica_set;
+  std::string key;  ///< in the Writer
+};
+
+std::vector<ReplicatedWeight> replicated_weights(const Survey& survey,
+                                                 Writer& writer);
+
+/// What a rank says of those, and the refusal if two ranks' words differ.
+Json describe_replicas(const std::vector<ReplicatedWeight>& weights,
+                       Writer& writer);
+void require_alike_replicas(const std::vector<Json>& by_rank);
 
 /// Refuses gradients on an optimizer's `params` that are waiting for its step.
 /// `are_new` says that the optimizer knows that it has not used them.

@@ -109,6 +109,7 @@ bool load_from(const std::function<State()>& make_state,
   Survey survey;
   std::optional<Opened> opened;
   comm.together([&] {
+    await_background_save(/*reports=*/false);
     directory = absolute_path(given);
     state = make_state();
     root = dict_part(state);
@@ -204,6 +205,7 @@ void load(const std::function<State()>& make_state,
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
            std::optional<std::int64_t> rank, const Communicator& alone) {
+  await_background_save(/*reports=*/false);
   return naming("cannot load ", directory, [&] {
     return read_from(absolute_path(directory), names, rank, alone.deadline());
   });
@@ -231,6 +233,7 @@ Value read(const std::filesystem::path& directory,
 }
 
 bool exists(const std::filesystem::path& directory) {
+  detail::await_background_save(/*reports=*/false);
   const std::filesystem::path path = detail::absolute_path(directory);
   detail::refresh(path);
   if (detail::has_lost_manifest(path)) {

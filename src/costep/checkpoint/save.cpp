@@ -2,44 +2,28 @@
 // the descriptions and tells each rank what to write. Once all have written, it
 // commits the manifest.
 
-#include "costep/checkpoint/checkpoint.h"
+#include "costep/checkpoint/save.h"
+
 #include "costep/checkpoint/format/merge.h"
-#include "costep/checkpoint/guards.h"
-#include "costep/checkpoint/io/directory.h"
-#include "costep/checkpoint/session.h"
 
 namespace costep::checkpoint {
 namespace detail {
 namespace {
 
-Json describe_rank(Part& root, const Survey& survey, Writer& writer,
-                   const Communicator& comm) {
-  Saving saving{writer, survey};
-  Json tree = root.save("", saving);
-  if (comm.size() == 1) {
-    writer.write_all(tree);
-  }
-  Policies policies = survey.policies;
-  policies.insert(writer.policies().begin(), writer.policies().end());
-  Json::Object named;
-  for (const auto& [path, policy] : policies) {
-    named.emplace_back(path, name_of(policy));
-  }
-  return Json::Object{{"tree", std::move(tree)},
-                      {"policies", std::move(named)}};
-}
-
 Merged merge_ranks(const std::vector<std::string>& descriptions,
                    const Survey& survey) {
   std::vector<Json> trees;
+  std::vector<Json> replicas;
   Policies policies;
   for (const std::string& text : descriptions) {
     const Json description = Json::parse(text);
     trees.push_back(description.at("tree"));
+    replicas.push_back(description.at("replicas"));
     for (const auto& [path, name] : description.at("policies").object()) {
       policies.emplace(path, policy_named(name.text()));
     }
   }
+  require_alike_replicas(replicas);
   return merge(std::move(trees), policies, survey.generators);
 }
 
@@ -58,56 +42,97 @@ Json::Object files_of(Json& tree, const std::vector<std::string>& reports) {
   return files;
 }
 
-void save_to(const std::function<State()>& make_state,
-             const std::filesystem::path& given, const Communicator& comm) {
-  std::filesystem::path directory;
-  PartPtr root;
-  Survey survey;
-  std::optional<Draft> draft;
+}  // namespace
+
+Save::Save(const std::function<State()>& make_state,
+           const std::filesystem::path& directory, const Communicator& comm) {
   comm.together([&] {
-    directory = absolute_path(given);
-    root = dict_part(make_state());
-    survey = survey_of(*root);
-    std::ranges::for_each(survey.before_save,
+    await_background_save(/*reports=*/true);
+    directory_ = absolute_path(directory);
+    root_ = dict_part(make_state());
+    survey_ = survey_of(*root_);
+    std::ranges::for_each(survey_.before_save,
                           [](const auto& check) { check(); });
   });
-  require_alike_replicas(survey, comm);
+  std::erase_if(survey_.divided,
+                [&](const auto& each) { return !each.second(comm.group()); });
+  std::string paths;
+  for (const auto& each : survey_.divided) {
+    paths += each.first + '\n';
+  }
+  if (comm.any(comm.broadcast(paths) != paths)) {
+    survey_.divided.clear();
+  }
+}
+
+void Save::open(const Communicator& comm) {
   comm.together([&] {
     if (comm.leads()) {
-      draft.emplace(directory, comm.deadline());
+      draft_.emplace(directory_, comm.deadline());
     }
   });
-  const std::string id = comm.broadcast(draft ? draft->id() : "");
+  id_ = comm.broadcast(draft_ ? draft_->id() : "");
+  comm.together([&] { check_shared(directory_, id_); });
+}
 
-  Writer writer(directory, id, file_of_rank(comm.rank()), comm.size() > 1);
-  std::string description;
+void Save::capture(const Communicator& comm, std::vector<at::Tensor>* buffers) {
   comm.together([&] {
-    check_shared(directory, id);
-    description = describe_rank(*root, survey, writer, comm).dump();
-  });
-  const auto descriptions = comm.gather(std::move(description));
-  Merged merged;
-  comm.together([&] { merged = merge_ranks(descriptions, survey); });
-
-  const Json keys = Json::parse(comm.broadcast(Json(merged.keys).dump()));
-  comm.together([&] { writer.write(keys.array().at(comm.rank()).array()); });
-  const auto reports = comm.gather(Json(writer.files()).dump());
-  comm.together([&] {
-    if (draft) {
-      Json::Object files = files_of(merged.tree, reports);
-      draft->commit(
-          {id, comm.size(), std::move(files), std::move(merged.tree)});
-      draft.reset();
+    Saving saving{writer_.emplace(directory_, id_, file_of_rank(comm.rank())),
+                  survey_};
+    tree_ = root_->save("", saving);
+    if (comm.size() > 1) {
+      replicated_ = replicated_weights(survey_, *writer_);
+    }
+    if (buffers != nullptr) {
+      writer_->copy_tensors(*buffers);
+      survey_ = {.policies = std::move(survey_.policies),
+                 .generators = std::move(survey_.generators)};
+      root_ = nullptr;
     }
   });
 }
 
-}  // namespace
+Json Save::describe_rank(const Communicator& comm) {
+  comm.size() == 1 ? writer_->write_all(tree_) : writer_->add_checksums(tree_);
+  Policies policies = survey_.policies;
+  policies.insert(writer_->policies().begin(), writer_->policies().end());
+  Json::Object named;
+  for (const auto& [path, policy] : policies) {
+    named.emplace_back(path, name_of(policy));
+  }
+  return Json::Object{{"tree", std::move(tree_)},
+                      {"policies", std::move(named)},
+                      {"replicas", describe_replicas(replicated_, *writer_)}};
+}
+
+void Save::finish(const Communicator& comm) {
+  std::string description;
+  comm.together([&] { description = describe_rank(comm).dump(); });
+  const auto descriptions = comm.gather(std::move(description));
+  Merged merged;
+  comm.together([&] { merged = merge_ranks(descriptions, survey_); });
+
+  const Json keys = Json::parse(comm.broadcast(Json(merged.keys).dump()));
+  comm.together([&] { writer_->write(keys.array().at(comm.rank()).array()); });
+  const auto reports = comm.gather(Json(writer_->files()).dump());
+  comm.together([&] {
+    if (draft_) {
+      Json::Object files = files_of(merged.tree, reports);
+      draft_->commit(
+          {id_, comm.size(), std::move(files), std::move(merged.tree)});
+      draft_.reset();
+    }
+  });
+}
 
 void save(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Communicator& comm) {
-  naming("cannot save to ", directory,
-         [&] { save_to(make_state, directory, comm); });
+  naming("cannot save to ", directory, [&] {
+    Save stages(make_state, directory, comm);
+    stages.open(comm);
+    stages.capture(comm);
+    stages.finish(comm);
+  });
 }
 
 }  // namespace detail

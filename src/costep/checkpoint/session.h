@@ -2,6 +2,7 @@
 
 // Saving and loading, for either language, and what the two share.
 
+#include "costep/checkpoint/checkpoint.h"
 #include "costep/checkpoint/communicator.h"
 #include "costep/checkpoint/io/path.h"
 #include "costep/checkpoint/parts/part.h"
@@ -11,8 +12,19 @@ namespace costep::checkpoint::detail {
 /// These call `make_state` on each rank, where a failure reaches the others.
 void save(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Communicator& comm);
+SaveFuture async_save(const std::function<State()>& make_state,
+                      const std::filesystem::path& directory,
+                      const Communicator& comm);
 void load(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Communicator& comm);
+
+/// Waits for this thread's last async_save(). If it `reports`, it throws an
+/// error that the future has not thrown.
+void await_background_save(bool reports);
+
+/// Does now what this thread's exit would: waits for that save, prints such an
+/// error, and frees the buffers.
+void end_background_saves();
 
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
@@ -48,10 +60,10 @@ auto naming(const char* action, const std::filesystem::path& directory,
 
 /// Nests what an entry's own code throws in a CheckpointError, which is what
 /// the other ranks get.
-void wrapping_errors(const char* action, const std::filesystem::path& directory,
+auto wrapping_errors(const char* action, const std::filesystem::path& directory,
                      const auto& work) {
   try {
-    work();
+    return work();
   } catch (const CheckpointError&) {
     throw;
   } catch (const UsageError&) {

@@ -7,6 +7,10 @@
 #include "costep/optim/param_state.h"
 #include "costep/optim/step_options.h"
 
+namespace costep {
+class Group;
+}
+
 namespace costep::detail {
 
 struct OptimizerCore;
@@ -73,8 +77,12 @@ class Placement {
   virtual void consolidate(OptimizerCore& /*core*/, std::optional<int> /*to*/) {
   }
 
-  /// This rank's shard of parameter `index`, or nothing if after settle() its
-  /// state is whole in `core.states`.
+  /// Whether the ranks of `group` can save their shards without settle(), which
+  /// would make each a copy of the whole.
+  virtual bool is_divided_among(const Group& /*group*/) const { return false; }
+
+  /// This rank's shard of parameter `index`, or nothing if its state is whole
+  /// in `core.states`.
   virtual std::optional<StateShard> shard_of(const OptimizerCore& /*core*/,
                                              std::size_t /*index*/) const {
     return std::nullopt;

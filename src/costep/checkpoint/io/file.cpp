@@ -87,6 +87,11 @@ void File::write(std::string_view bytes) const {
   }
 }
 
+void File::start_sync(std::int64_t offset, std::int64_t bytes) const {
+  // Without a wait this consumes no error, so sync() still reports it.
+  sync_file_range(descriptor(), offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
 void File::sync() const {
   // EINVAL comes from file systems that have nothing to do for a directory.
   if (uninterrupted([&] { return fsync(descriptor()); }) != 0 &&

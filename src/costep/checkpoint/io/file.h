@@ -27,6 +27,9 @@ class File {
   std::string read(std::int64_t offset, std::int64_t bytes) const;
   void write(std::string_view bytes) const;
 
+  /// Asks the system to start writing these bytes to the disk.
+  void start_sync(std::int64_t offset, std::int64_t bytes) const;
+
   /// Returns once the contents would survive a loss of power.
   void sync() const;
 

@@ -1,11 +1,15 @@
 #include "costep/checkpoint/io/writer.h"
 
+#include <ATen/Parallel.h>
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 
 #include "costep/checkpoint/format/checksum.h"
 #include "costep/checkpoint/format/manifest.h"
 #include "costep/checkpoint/format/plain.h"
 #include "costep/checkpoint/io/file.h"
+#include "costep/kernels/copy.h"
 
 namespace costep::checkpoint::detail {
 namespace {
@@ -19,14 +23,50 @@ std::string_view bytes_of(const at::Tensor& dense) {
   return {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()};
 }
 
+/// A new file that is written through a buffer, which stays in the cache.
+class Output {
+ public:
+  explicit Output(const std::filesystem::path& path)
+      : file_(File::create(path)) {}
+
+  void append(std::string_view bytes, Checksum* sum = nullptr) {
+    // The disk works on each stretch while the next is being written.
+    constexpr std::int64_t kStretch = 8 * kChunkBytes;
+    while (!bytes.empty()) {
+      const std::size_t filled = buffer_.size();
+      buffer_ += bytes.substr(0, kChunkBytes - filled);
+      bytes.remove_prefix(buffer_.size() - filled);
+      if (sum != nullptr) {
+        sum->add(std::string_view(buffer_).substr(filled));
+      }
+      if (buffer_.size() == kChunkBytes) {
+        file_.write(buffer_);
+        buffer_.clear();
+        if ((written_ += kChunkBytes) % kStretch == 0) {
+          file_.start_sync(written_ - kStretch, kStretch);
+        }
+      }
+    }
+  }
+
+  void finish() const {
+    file_.write(buffer_);
+    file_.sync();
+  }
+
+ private:
+  File file_;
+  std::string buffer_;
+  std::int64_t written_ = 0;
+};
+
 }  // namespace
 
 Writer::Writer(std::filesystem::path directory, std::string id,
-               std::string file, bool compares)
+               std::string file)
     : directory_(std::move(directory)),
       id_(std::move(id)),
-      file_(std::move(file)),
-      compares_(compares) {}
+      file_(std::move(file)) {}
 
 Json Writer::encode(const Value& value, const std::string& path, int depth) {
   if (depth > kMaxNesting) {
@@ -61,9 +101,8 @@ Json Writer::encode_data(const Value& value, const std::string& path,
         } else if constexpr (std::same_as<T, double>) {
           return encode_real(data);
         } else if constexpr (std::same_as<T, at::Tensor>) {
-          const Dtype& dtype = dtype_of(data, path);
           const Record record{
-              &dtype, data.sizes().vec(), {}, {add(data, dtype, path)}};
+              &dtype_of(data, path), data.sizes().vec(), {}, {add(data, path)}};
           return tagged(kTensorTag, record.to_json());
         } else if constexpr (std::same_as<T, Value::List>) {
           Json::Array items;
@@ -97,15 +136,19 @@ Json Writer::encode_shard(const at::Tensor& run, std::int64_t begin,
                           const std::string& path) {
   Record record{&dtype_of(run, path), sizes.vec(), order_of(sizes, strides)};
   if (run.numel() > 0) {
-    Piece& piece = record.pieces.emplace_back(add(run, *record.dtype, path));
+    Piece& piece = record.pieces.emplace_back(add(run, path));
     piece.begin += begin;
     piece.end += begin;
   }
   return tagged(kShardTag, record.to_json());
 }
 
-Piece Writer::add(const at::Tensor& tensor, const Dtype& dtype,
-                  const std::string& path) {
+Piece Writer::add(const at::Tensor& tensor, const std::string& path) {
+  return {0, tensor.numel(), "", key_of(tensor, path), ""};
+}
+
+std::string Writer::key_of(const at::Tensor& tensor, const std::string& path) {
+  const Dtype& dtype = dtype_of(tensor, path);
   std::string& key = keys_[{tensor.const_data_ptr(), &dtype, tensor.is_conj(),
                             tensor.is_neg(), tensor.get_device(),
                             tensor.sizes().vec(), tensor.strides().vec()}];
@@ -114,11 +157,48 @@ Piece Writer::add(const at::Tensor& tensor, const Dtype& dtype,
     while (key.empty() || key == kMetadataKey || items_.contains(key)) {
       key += '~';
     }
-    items_[key] = {
-        tensor, &dtype,
-        compares_ ? Checksum().add(bytes_of(packed(tensor))).hex() : ""};
+    items_[key] = {tensor, &dtype};
   }
-  return {0, tensor.numel(), "", key, items_.at(key).checksum};
+  return key;
+}
+
+void Writer::copy_tensors(std::vector<at::Tensor>& buffers) {
+  const c10::InferenceMode lasting_tensors(false);
+  buffers.resize(items_.size());
+  for (auto buffer = buffers.begin(); auto& [key, item] : items_) {
+    const at::Tensor source = item.tensor.detach();
+    if (!buffer->defined() || buffer->numel() != source.numel() ||
+        buffer->dtype() != source.dtype()) {
+      buffer->reset();
+      *buffer = vector_to_fill(source.numel(), source.scalar_type());
+    }
+    item.tensor = (buffer++)->view(source.sizes());
+    if (source.is_cpu() && source.is_contiguous() &&
+        at::get_num_threads() == 1) {
+      kernels::copy_past_cache(item.tensor.mutable_data_ptr(),
+                               packed(source).const_data_ptr(),
+                               source.nbytes());
+    } else {
+      item.tensor.copy_(source);
+    }
+  }
+  has_copies_ = true;
+}
+
+const std::string& Writer::checksum_of(const std::string& key) {
+  Item& item = items_.at(key);
+  if (item.checksum.empty()) {
+    item.checksum = Checksum().add(bytes_of(packed(item.tensor))).hex();
+  }
+  return item.checksum;
+}
+
+void Writer::add_checksums(Json& tree) {
+  for_each_piece(tree, [&](const Record&, Piece& piece) {
+    if (piece.file.empty()) {
+      piece.checksum = checksum_of(piece.key);
+    }
+  });
 }
 
 void Writer::write(const Json::Array& keys) {
@@ -146,32 +226,24 @@ void Writer::write(const Json::Array& keys) {
     end = entry.end;
   }
 
-  const File file = File::create(directory_ / data_file_name(id_, file_));
+  Output file(directory_ / data_file_name(id_, file_));
   const std::string start = format_header(header);
-  file.write(start);
-  // What is summed is the very copy that is written, so the file is sound even
-  // if another thread changes a tensor.
-  std::string buffer;
+  file.append(start);
   for (auto* item : items) {
     const at::Tensor dense = packed(item->second.tensor);
+    std::string& checksum = item->second.checksum;
+    // What is summed is the very copy that is written, so the file is sound
+    // even if another thread changes a tensor.
     Checksum sum;
-    for (std::string_view rest = bytes_of(dense); !rest.empty();) {
-      const std::size_t filled = buffer.size();
-      buffer += rest.substr(0, kChunkBytes - filled);
-      rest.remove_prefix(buffer.size() - filled);
-      sum.add(std::string_view(buffer).substr(filled));
-      if (buffer.size() == kChunkBytes) {
-        file.write(buffer);
-        buffer.clear();
-      }
-    }
-    if (std::exchange(item->second.checksum, sum.hex()) != sum.hex() &&
-        compares_) {
+    const bool is_known = has_copies_ && !checksum.empty();
+    file.append(bytes_of(dense), is_known ? nullptr : &sum);
+    if (checksum.empty()) {
+      checksum = sum.hex();
+    } else if (!is_known && checksum != sum.hex()) {
       fail("'", item->first, "' changed while it was being saved");
     }
   }
-  file.write(buffer);
-  file.sync();
+  file.finish();
   files_.emplace_back(
       file_, Json::Object{{"bytes", std::ssize(start) + end},
                           {"header_checksum", Checksum().add(start).hex()}});

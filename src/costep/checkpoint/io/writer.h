@@ -8,13 +8,10 @@
 namespace costep::checkpoint::detail {
 
 /// Turns one process's values into nodes of the tree, and writes their tensors
-/// to its file. It holds the tensors themselves, not copies.
+/// to its file. It holds the tensors themselves, unless it is told to copy.
 class Writer {
  public:
-  /// With `compares`, nodes have their checksums before anything is written, so
-  /// that ranks can tell which of them are equal.
-  Writer(std::filesystem::path directory, std::string id, std::string file,
-         bool compares);
+  Writer(std::filesystem::path directory, std::string id, std::string file);
 
   Json encode(const Value& value, const std::string& path, int depth = 0);
 
@@ -23,6 +20,18 @@ class Writer {
   Json encode_shard(const at::Tensor& run, std::int64_t begin,
                     at::IntArrayRef sizes, at::IntArrayRef strides,
                     const std::string& path);
+
+  /// The key under which `tensor` is held. A new one is named after `path`.
+  std::string key_of(const at::Tensor& tensor, const std::string& path);
+
+  /// Once all is encoded, replaces the tensors by copies, so that their owners
+  /// may change them. Those lie in `buffers`, which are reused where they fit.
+  void copy_tensors(std::vector<at::Tensor>& buffers);
+
+  /// Gives the pieces in `tree` their checksums before anything is written, so
+  /// that ranks can tell which of them are equal.
+  void add_checksums(Json& tree);
+  const std::string& checksum_of(const std::string& key);
 
   /// Writes the tensors under `keys`. Call one of these two, once.
   void write(const Json::Array& keys);
@@ -46,7 +55,7 @@ class Writer {
   struct Item {
     at::Tensor tensor;
     const Dtype* dtype;
-    std::string checksum;
+    std::string checksum;  ///< empty until it is needed
   };
 
   /// Where in memory a tensor's elements are, and what they mean.
@@ -55,13 +64,12 @@ class Writer {
                  std::vector<std::int64_t>, std::vector<std::int64_t>>;
 
   Json encode_data(const Value& value, const std::string& path, int depth);
-  Piece add(const at::Tensor& tensor, const Dtype& dtype,
-            const std::string& path);
+  Piece add(const at::Tensor& tensor, const std::string& path);
 
   std::filesystem::path directory_;
   std::string id_;
   std::string file_;
-  bool compares_;
+  bool has_copies_ = false;
   std::map<std::string, Item> items_;     // by key
   std::map<Identity, std::string> keys_;  // so tied tensors are stored once
   int delegates_ = 0;

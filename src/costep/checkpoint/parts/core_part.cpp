@@ -13,6 +13,7 @@ namespace costep::checkpoint::detail {
 namespace {
 
 using costep::detail::ParamState;
+using costep::detail::Placement;
 using costep::detail::StateShard;
 
 /// Python allows a tensor of one element for any number.
@@ -42,9 +43,10 @@ std::optional<StateShard> own_shard(const OptimizerCore& core,
   return core.placement ? core.placement->shard_of(core, index) : std::nullopt;
 }
 
-void settle(OptimizerCore& core) {
+void settle(OptimizerCore& core, bool keeps_shards = false) {
   core.kernels.settle();
-  if (core.placement) {
+  if (core.placement &&
+      !(keeps_shards && core.view() == Placement::View::kOnDemand)) {
     core.placement->settle(core);
   }
 }
@@ -92,13 +94,13 @@ ParamState read_shard(const Json& node, const ParamGroup& group,
 
 std::function<void()> adoption(const std::shared_ptr<OptimizerCore>& core,
                                std::vector<ParamGroup> groups,
-                               std::vector<ParamState> states) {
-  return [core, groups = std::move(groups), states = std::move(states)] {
+                               std::vector<ParamState> states, bool whole) {
+  return [core, groups = std::move(groups), states = std::move(states), whole] {
     const std::scoped_lock lock(core->mutex);
     core->groups = groups;
     core->states = states;
     if (core->placement) {
-      core->placement->adopt_state(*core, /*whole=*/false);
+      core->placement->adopt_state(*core, whole);
     }
     for (ParamState& state : core->states) {
       state.renewed = true;
@@ -114,7 +116,7 @@ class CorePart final : public OptimizerPart {
  private:
   Outline outline() override {
     const std::scoped_lock lock(core_->mutex);
-    settle(*core_);
+    settle(*core_, /*keeps_shards=*/true);
     Outline present{.has_new_gradients = core_->has_new_gradients()};
     for (const ParamGroup& group : core_->groups) {
       present.groups.push_back(outline_of(group));
@@ -122,9 +124,7 @@ class CorePart final : public OptimizerPart {
     return present;
   }
 
-  Json::Array save_states(const std::string& path, Writer& writer) override {
-    return save_core(*core_, path, writer);
-  }
+  std::shared_ptr<OptimizerCore> core() const override { return core_; }
 
   Change prepare(const SavedOptimizer& saved, Reader& reader) override {
     return prepare_core(core_, saved, reader);
@@ -181,9 +181,9 @@ NamedTensors named_tensors(const Value& state) {
 }
 
 Json::Array save_core(OptimizerCore& core, const std::string& path,
-                      Writer& writer) {
+                      Writer& writer, bool is_divided) {
   const std::scoped_lock lock(core.mutex);
-  settle(core);
+  settle(core, is_divided);
   Json::Array states;
   core.for_each_param([&](const ParamGroup& group, std::size_t index,
                           const at::Tensor& param) {
@@ -206,7 +206,10 @@ Json::Array save_core(OptimizerCore& core, const std::string& path,
 Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
                     const SavedOptimizer& saved, Reader& reader) {
   const std::scoped_lock lock(core->mutex);
-  settle(*core);
+  settle(*core, /*keeps_shards=*/true);
+  // Such a state is loaded whole, since only a step may write the shared one.
+  const bool whole = core->is(Placement::Kind::kFused);
+  const bool was_whole = whole && core->view() != Placement::View::kOnDemand;
   std::vector<ParamGroup> groups = with_options(core->groups, saved.options);
   std::vector<ParamState> before;
   std::vector<ParamState> after;
@@ -214,7 +217,8 @@ Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
     for (const at::Tensor& param : group.params) {
       const std::size_t index = after.size();
       const Json& node = saved.states.at(index);
-      const std::optional<StateShard> shard = own_shard(*core, index);
+      const std::optional<StateShard> shard =
+          whole ? std::nullopt : own_shard(*core, index);
       before.push_back(shard ? shard->state : core->states[index]);
       after.push_back(
           shard ? read_shard(node, group, param, *shard, index, reader)
@@ -222,8 +226,8 @@ Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
                              index));
     }
   }
-  return {adoption(core, std::move(groups), std::move(after)),
-          adoption(core, core->groups, std::move(before))};
+  return {adoption(core, std::move(groups), std::move(after), whole),
+          adoption(core, core->groups, std::move(before), was_whole)};
 }
 
 PartPtr optimizer_part(const Optimizer& optimizer) {

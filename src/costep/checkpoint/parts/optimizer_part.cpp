@@ -74,6 +74,12 @@ void OptimizerPart::survey(const std::string& path,
   if (!policy) {
     found.undeclared.insert(path);
   }
+  if (const auto own = core()) {
+    found.divided[path] = [own](const Group& group) {
+      const std::scoped_lock lock(own->mutex);
+      return own->placement && own->placement->is_divided_among(group);
+    };
+  }
   const Outline present = outline();
   std::vector<at::Tensor> params;
   for (const Outline::Group& group : present.groups) {
@@ -88,7 +94,10 @@ void OptimizerPart::survey(const std::string& path,
 }
 
 Json OptimizerPart::save(const std::string& path, Saving& saving) {
-  Json::Array states = save_states(join(path, "state"), saving.writer);
+  const auto own = core();
+  Json::Array states = own ? save_core(*own, join(path, "state"), saving.writer,
+                                       saving.survey.divided.contains(path))
+                           : save_states(join(path, "state"), saving.writer);
   const Outline present = outline();
   Json::Array groups;
   for (const Outline::Group& group : present.groups) {

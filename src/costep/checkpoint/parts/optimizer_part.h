@@ -5,6 +5,8 @@
 
 namespace costep::checkpoint::detail {
 
+using costep::detail::OptimizerCore;
+
 /// An optimizer without its parameters' state.
 struct Outline {
   struct Group {
@@ -41,16 +43,20 @@ class OptimizerPart : public Part {
  private:
   virtual Outline outline() = 0;
 
+  /// The core that has the state, if one does. It replaces save_states().
+  virtual std::shared_ptr<OptimizerCore> core() const { return nullptr; }
+
   /// A node for each parameter, whose path is its index under `path`. It comes
   /// before outline(), and may be "absent" for one that another rank updates.
-  virtual Json::Array save_states(const std::string& path, Writer& writer) = 0;
+  virtual Json::Array save_states(const std::string& /*path*/,
+                                  Writer& /*writer*/) {
+    return {};
+  }
 
   virtual Change prepare(const SavedOptimizer& saved, Reader& reader) = 0;
 };
 
 // For optimizers that run costep's rules.
-
-using costep::detail::OptimizerCore;
 
 Outline::Group outline_of(const ParamGroup& group);
 
@@ -62,7 +68,7 @@ std::vector<ParamGroup> with_options(std::vector<ParamGroup> groups,
 NamedTensors named_tensors(const Value& state);
 
 Json::Array save_core(OptimizerCore& core, const std::string& path,
-                      Writer& writer);
+                      Writer& writer, bool is_divided);
 Change prepare_core(const std::shared_ptr<OptimizerCore>& core,
                     const SavedOptimizer& saved, Reader& reader);
 

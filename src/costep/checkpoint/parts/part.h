@@ -7,6 +7,10 @@
 #include "costep/checkpoint/io/writer.h"
 #include "costep/detail/checkpoint/remote.h"
 
+namespace costep {
+class Group;
+}
+
 namespace costep::checkpoint::detail {
 
 /// What the entries of a state need to know of each other.
@@ -24,6 +28,10 @@ struct Survey {
 
   /// Each refuses a state that must not be saved now.
   std::vector<std::function<void()>> before_save;
+
+  /// By path, the optimizers' Placement::is_divided_among(). A save keeps those
+  /// of which every rank says so.
+  std::map<std::string, std::function<bool(const Group&)>> divided;
 
   /// The paths of the optimizers that have no policy.
   Paths undeclared;

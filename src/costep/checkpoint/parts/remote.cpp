@@ -52,8 +52,7 @@ std::string serve_save(const std::vector<PartPtr>& parts,
   const Json json = Json::parse(request);
   const std::filesystem::path directory = from_hex(json.at("directory").text());
   check_shared(directory, json.at("id").text());
-  Writer writer(directory, json.at("id").text(), json.at("file").text(),
-                /*compares=*/false);
+  Writer writer(directory, json.at("id").text(), json.at("file").text());
   const Survey survey;
   Saving saving{writer, survey};
   Json::Array nodes;

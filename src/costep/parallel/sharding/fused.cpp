@@ -45,13 +45,18 @@ class Fused final : public ShardedUpdate {
 
   // After settle() there are no shards to gather or to save.
   void consolidate(OptimizerCore&, std::optional<int>) override {}
-  std::optional<StateShard> shard_of(const OptimizerCore&,
-                                     std::size_t) const override {
-    return std::nullopt;
+  std::optional<StateShard> shard_of(const OptimizerCore& core,
+                                     std::size_t index) const override {
+    return whole_ ? std::nullopt : ShardedUpdate::shard_of(core, index);
   }
 
-  void adopt_state(OptimizerCore& /*core*/, bool /*whole*/) override {
-    whole_ = true;
+  bool is_divided_among(const Group& group) const override {
+    return view() == View::kOnDemand && group == group_ &&
+           channel_.size() == group.size();
+  }
+
+  void adopt_state(OptimizerCore& /*core*/, bool whole) override {
+    whole_ = whole;
     as_lent_.reset();
   }
 
