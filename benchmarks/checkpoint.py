@@ -1,38 +1,45 @@
-"""Saving and loading a model and its AdamW state, on two processes."""
+"""Saving and loading a model and its AdamW state, on two processes.
+
+Each is timed after a step of training, as in a real loop.
+"""
 
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import costep
-from benchmarks.harness import alternate, duration, ratio, table
+from benchmarks.harness import (
+    alternate,
+    duration,
+    keep_freed_memory,
+    ratio,
+    table,
+)
+from benchmarks.workloads import trainer
+
+Contenders = dict[str, Callable[[], object]]
 
 
-def trained(fused: bool) -> tuple[nn.Module, torch.optim.Optimizer]:
-    net = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(12)))
-    ddp = costep.DistributedDataParallel(net)
-    optimizer = (costep.optim if fused else torch.optim).AdamW(net.parameters())
-    if fused:
-        ddp.fuse_optimizer(optimizer)
-    ddp(torch.randn(8, 1024)).sum().backward()
-    optimizer.step()
-    return net, optimizer
-
-
-def measure(rank: int, root: Path) -> dict[str, float]:
+def measure(rank: int, root: Path) -> dict[str, dict[str, float]]:
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
-    ours = dict(zip(("model", "optimizer"), trained(True), strict=True))
-    net, optimizer = trained(False)
+    gloo = dist.new_group(backend="gloo")
+    fused, tuned = (trainer("wide", each, gloo) for each in ("fused", "tuned"))
+    ours = {"model": fused.model, "optimizer": fused.optimizer}
+    net, optimizer = tuned.model, tuned.optimizer
+    tuned.step()
     weights, moments = get_state_dict(net, optimizer)
     theirs = {"model": weights, "optimizer": moments}
+    dcp_options = {"checkpoint_id": root / "dcp", "process_group": gloo}
+    pending: list[Future[object]] = []
 
     def save_whole() -> None:
         if rank == 0:
@@ -46,30 +53,52 @@ def measure(rank: int, root: Path) -> dict[str, float]:
         net.load_state_dict(saved[0])
         optimizer.load_state_dict(saved[1])
 
-    steps = {
-        "save costep": lambda: costep.checkpoint.save(ours, root / "ours"),
-        "save dcp": lambda: dcp.save(theirs, checkpoint_id=root / "dcp"),
-        "save whole": save_whole,
-        "load costep": lambda: costep.checkpoint.load(ours, root / "ours"),
-        "load dcp": lambda: dcp.load(theirs, checkpoint_id=root / "dcp"),
-        "load whole": load_whole,
+    def train() -> None:
+        while pending:
+            pending.pop().result()
+        fused.step()
+        dist.barrier()
+
+    def run(contender: Callable[[], object]) -> None:
+        if isinstance(result := contender(), Future):
+            pending.append(result)
+        dist.barrier()
+
+    works: dict[str, Contenders] = {
+        "save": {
+            "costep": partial(costep.checkpoint.save, ours, root / "ours"),
+            "dcp": partial(dcp.save, theirs, **dcp_options),
+            "whole": save_whole,
+        },
+        "load": {
+            "costep": partial(costep.checkpoint.load, ours, root / "ours"),
+            "dcp": partial(dcp.load, theirs, **dcp_options),
+            "whole": load_whole,
+        },
+        "async_save, until it returns": {
+            "costep": partial(costep.checkpoint.async_save, ours, root / "a"),
+            "dcp": partial(dcp.async_save, theirs, **dcp_options),
+        },
     }
-    return alternate(
-        {k: lambda f=f: (f(), dist.barrier()) for k, f in steps.items()}, 5
-    )
+
+    def timed(contenders: Contenders) -> dict[str, float]:
+        turns = {name: partial(run, each) for name, each in contenders.items()}
+        return alternate(turns, before=train)
+
+    times = {work: timed(contenders) for work, contenders in works.items()}
+    keep_freed_memory(False)
+    times["load into new memory"] = timed(works["load"])
+    return times
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         times = costep.spawn(partial(measure, root=Path(folder)), 2)[0]
     rows = []
-    for work in ("save", "load"):
-        ours, *peers = (
-            times[f"{work} {who}"] for who in ("costep", "dcp", "whole")
-        )
-        rows.append(
-            [work, *map(duration, (ours, *peers)), ratio(min(peers), ours)]
-        )
+    for work, seconds in times.items():
+        ours, *peers = seconds.values()
+        cells = [*map(duration, seconds.values()), ""][:3]
+        rows.append([work, *cells, ratio(min(peers), ours)])
     header = ["Work", "costep", "torch.distributed.checkpoint", "torch.save"]
     table("A checkpoint of 151 MB", [*header, "Speed-up"], rows)
 

@@ -1,4 +1,4 @@
-"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd`.
+"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd [STRATEGY]`.
 
 Four thread ranks talk through Gloo on loopback, as if each had its own host.
 Traffic is what the kernel says that the process has written.
@@ -7,6 +7,7 @@ Traffic is what the kernel says that the process has written.
 import math
 import os
 import statistics
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -24,16 +25,19 @@ from costep.averaging import (
 
 RANKS = 4
 SEEDS = range(3)
-WARMUP = 16
-STEPS = WARMUP + 2304 + 1  # ten epochs, ending with an averaging
+WARM = {"warmup_steps": 16}
+STEPS = 16 + 2304 + 1  # ten epochs, ending with an averaging
 STRATEGIES = {
     "synchronous": (None, [1]),
-    "post-local SGD": (PeriodicModelAverager, [16, 96]),
-    "DiLoCo": (DiLoCoAverager, [16, 96]),
+    "post-local SGD": (partial(PeriodicModelAverager, **WARM), [16, 96]),
+    "DiLoCo": (partial(DiLoCoAverager, **WARM), [16, 96]),
     "DiLoCo, streaming, int8": (
-        partial(DiLoCoAverager, fragments=2, delay=2, compression="int8"),
+        partial(
+            DiLoCoAverager, fragments=2, delay=2, compression="int8", **WARM
+        ),
         [16, 96],
     ),
+    "DiLoCo, sparse": (partial(DiLoCoAverager, compression="sparse"), [16, 80]),
 }
 
 
@@ -57,7 +61,7 @@ def train(
         optimizer = post_local_sgd(
             ddp,
             optimizer,
-            averager(period, WARMUP),
+            averager(period),
             post_local_gradient_allreduce=False,
         )
     before = bytes_written()
@@ -78,10 +82,11 @@ def main() -> None:
         return
     os.environ.update(COSTEP_BACKEND="gloo", GLOO_SOCKET_IFNAME="lo")
     training, test = fashion.read("train"), fashion.read("t10k")
-    series: dict[str, list[list[float]]] = {name: [] for name in STRATEGIES}
+    names = ["synchronous", *sys.argv[1:]] if sys.argv[1:] else list(STRATEGIES)
+    series: dict[str, list[list[float]]] = {name: [] for name in names}
     rows = []
-    for name, (_, periods) in STRATEGIES.items():
-        for period in periods:
+    for name in names:
+        for period in STRATEGIES[name][1]:
             run = partial(train, training, name, period)
             results = [
                 costep.spawn(partial(run, seed), RANKS, threads=True)[0]
@@ -93,7 +98,7 @@ def main() -> None:
             series[name].append([round(x, 2) for x in (sent, mean, low, high)])
             spread = f"{mean:.2f}% ({low:.2f} to {high:.2f})"
             saving = f"{series['synchronous'][0][0] / sent:.0f}x"
-            rows.append([name, period, spread, f"{sent:.0f} MB", saving])
+            rows.append([name, period, spread, f"{sent:.4g} MB", saving])
         record("local-sgd", name, series[name])
     header = ["Strategy", "Period", "Test accuracy", "Sent a rank", "Less by"]
     table(f"Fashion-MNIST, {RANKS} ranks, {len(SEEDS)} seeds", header, rows)

@@ -1,7 +1,10 @@
-"""Training steps between two hosts on a rate-limited link, a rank on each."""
+"""Training steps between two hosts on a rate-limited link, a rank on each.
 
-import gc
-from pathlib import Path
+`./dev bench overlap [transformer] [wide] [compiled]`
+"""
+
+import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -10,61 +13,88 @@ from benchmarks.harness import (
     alternate,
     duration,
     keep_freed_memory,
-    mebibytes,
     ratio,
     table,
 )
-from benchmarks.hosts import link_bytes, run_on_two_hosts
-from benchmarks.workloads import STRATEGIES, trainer
+from benchmarks.hosts import link_bytes, run_on_hosts
+from benchmarks.workloads import STRATEGIES, Trainer, trainer
 
 RATE = "1gbit"
-SHOWN = ("tuned", "zero", "averaged", "fused", "sharded", "in_backward")
-BUCKET_MB = 1
+PEER_BUCKETS_MB = (1, 2, 4, 25)
+TARGETS = {"transformer": 1.08, "wide": 1.03, "compiled": 1.05}
+DEFAULTS = ("averaged", "fused")
+SHARDED = ("sharded", "in_backward")
 
 
-def measure() -> None:
+def traffic(run: Trainer, steps: int = 2) -> str:
+    """What crosses this host's link in a step."""
+    dist.barrier()
+    before = link_bytes()
+    run.steps(steps)
+    dist.barrier()
+    return f"{(link_bytes() - before) / steps / 2**20:.1f} MiB"
+
+
+def join() -> dist.ProcessGroup:
+    """Joins the job, and returns a group for PyTorch's wrapper."""
     torch.set_num_threads(1)
-    keep_freed_memory(False)
-    dist.init_process_group("costep")
-    gloo = dist.new_group(backend="gloo")
-    runs, columns = {}, {}
-    for strategy in SHOWN:
-        trainer("transformer", strategy, gloo).steps(2)  # loads the code
-    for strategy in SHOWN:
-        gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = mebibytes("VmRSS")
-        runs[strategy] = trainer("transformer", strategy, gloo, BUCKET_MB)
-        runs[strategy].steps(3)
-        dist.barrier()
-        crossed = link_bytes()
-        runs[strategy].steps(4)
-        dist.barrier()
-        columns[strategy] = [
-            f"{(link_bytes() - crossed) / 4 / 2**20:.2f} MiB",
-            f"{mebibytes('VmHWM') - before:.0f} MiB",
-        ]
     keep_freed_memory(True)
-    steps = {strategy: run.step for strategy, run in runs.items()}
-    seconds = alternate(steps, rounds=15, calls=2, before=dist.barrier)
+    dist.init_process_group("costep")
+    return dist.new_group(backend="gloo")
+
+
+def step_times(
+    runs: dict[str, Trainer], rounds: int, steps: int
+) -> dict[str, float]:
+    """A turn has several steps, and lasts until all ranks have ended them."""
+
+    def turn(run: Trainer) -> None:
+        run.steps(steps)
+        dist.barrier()
+
+    turns = {label: partial(turn, run) for label, run in runs.items()}
+    return {k: t / steps for k, t in alternate(turns, rounds).items()}
+
+
+def measure(name: str, gloo: dist.ProcessGroup) -> None:
+    model = "transformer" if name == "compiled" else name
+    ours = DEFAULTS + (SHARDED if name == "transformer" else ())
+    runs = {
+        f"DDP, buckets of {size} MiB": trainer(model, "tuned", gloo, size)
+        for size in PEER_BUCKETS_MB
+    }
+    peers = list(runs)
+    runs |= {STRATEGIES[each]: trainer(model, each, gloo) for each in ours}
+    for run in runs.values():
+        if name == "compiled":
+            run.compile()
+        run.steps(3)
+    seconds = step_times(runs, rounds=5 if name == "wide" else 11, steps=4)
+    times = torch.tensor([seconds[peer] for peer in peers])
+    dist.broadcast(times, 0)
+    best = peers[times.argmin()]
+    targets = {STRATEGIES[each]: TARGETS[name] for each in DEFAULTS}
     rows = [
         [
-            STRATEGIES[strategy],
-            duration(seconds[strategy]),
-            ratio(seconds["tuned"], seconds[strategy]),
-            *columns[strategy],
+            label,
+            duration(seconds[label]),
+            ratio(seconds[best], seconds[label], targets.get(label)),
+            traffic(run),
         ]
-        for strategy in SHOWN
+        for label, run in runs.items()
+        if label == best or label not in peers
     ]
     if dist.get_rank() == 0:
-        header = ["Strategy", "Step", "Over tuned DDP", "Traffic", "Peak"]
-        table(f"Transformer, two hosts, {RATE}", header, rows)
-    dist.destroy_process_group()
+        header = ["Strategy", "Step", "Over DDP", "Traffic"]
+        table(f"Two hosts, {RATE}: {name}", header, rows)
 
 
 def main() -> None:
-    run_on_two_hosts("overlap", RATE, size=2)
+    run_on_hosts(["overlap", *(sys.argv[1:] or TARGETS)], RATE, size=2)
 
 
 if __name__ == "__main__":
-    measure()
+    group = join()
+    for workload in sys.argv[1:]:
+        measure(workload, group)
+    dist.destroy_process_group()

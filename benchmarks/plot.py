@@ -17,6 +17,7 @@ from benchmarks.harness import RECORDS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BLACK, BLUE, ORANGE, GREEN = "#222222", "#0072b2", "#d55e00", "#009e73"
+PURPLE = "#cc79a7"
 PEERS = ("DDP", "PyTorch")
 # Text stays text, and the same data give the same file.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "costep", "font.size": 9}
@@ -82,7 +83,7 @@ def accuracy(series: dict[str, list[list[float]]]) -> Figure:
     """Accuracy, with its range over the seeds, against traffic."""
     figure = Figure(figsize=(6.6, 3.6), layout="constrained")
     axes = figure.subplots()
-    axes.set_prop_cycle(color=[BLACK, BLUE, ORANGE, GREEN])
+    axes.set_prop_cycle(color=[BLACK, BLUE, ORANGE, GREEN, PURPLE])
     for name, rows in series.items():
         sent, means, _, _ = zip(*rows, strict=True)
         below = [mean - low for _, mean, low, _ in rows]

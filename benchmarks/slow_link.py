@@ -21,7 +21,7 @@ from torch.distributed.algorithms.model_averaging import averagers
 import costep
 from benchmarks import fashion
 from benchmarks.harness import duration, ratio, table
-from benchmarks.hosts import run_on_two_hosts
+from benchmarks.hosts import run_on_hosts
 from costep.averaging import DiLoCoAverager, PeriodicModelAverager
 
 RATE = "100mbit"
@@ -150,7 +150,7 @@ def main() -> None:
     if not fashion.FOLDER.exists():
         print(f"\nThe slow_link benchmark {fashion.MISSING}")
         return
-    run_on_two_hosts("slow_link", RATE)
+    run_on_hosts(["slow_link"], RATE, size=4)
 
 
 if __name__ == "__main__":

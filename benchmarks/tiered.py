@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import alternate, duration, ratio, table
-from benchmarks.hosts import link_bytes, run_on_two_hosts
+from benchmarks.hosts import link_bytes, run_on_hosts
 
 RATE = "200mbit"
 ELEMENTS = 1 << 20
@@ -56,7 +56,7 @@ def measure() -> None:
 
 
 def main() -> None:
-    run_on_two_hosts("tiered", RATE)
+    run_on_hosts(["tiered"], RATE, size=4)
 
 
 if __name__ == "__main__":

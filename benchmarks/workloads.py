@@ -2,10 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo import lookup_backend
 from torch.nn.parallel import DistributedDataParallel
 
 import costep
@@ -50,6 +53,11 @@ class Trainer:
         if self.optimizer is not None:
             self.optimizer.step()
         (self.optimizer or self.model).zero_grad()
+
+    def compile(self) -> None:
+        """With a back end of its own, so that no two models share graphs."""
+        backend = partial(lookup_backend("aot_eager"))
+        self.model = cast(nn.Module, torch.compile(self.model, backend=backend))
 
     def steps(self, count: int) -> None:
         for _ in range(count):
