@@ -7,3 +7,4 @@
 #include "costep/detail/optim/rule_model.h"
 #include "costep/optim.h"
 #include "costep/rules/rule.h"
+#include "costep/rules/tensor_rule.h"

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -49,6 +49,12 @@ class Mirror:
     def adopt_state(self, source: Optimizer, /) -> None: ...
 
 def check_groups(rule: str, groups: list[dict[str, Any]], /) -> None: ...
+def options_of(
+    rule: str, group: dict[str, Any], /
+) -> tuple[str, dict[str, Any]]: ...
+def decode_state(
+    rule: str, state: dict[str, Any], sizes: Sequence[int], /
+) -> None: ...
 def restore(
     rule: str, groups: list[dict[str, Any]], saved: list[dict[str, Any]], /
 ) -> list[dict[str, Any]]: ...

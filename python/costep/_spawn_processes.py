@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from costep import _comm
+from costep import _checkpoint, _comm
 from costep._errors import CommError, UsageError, add_note, as_failure
 
 T = TypeVar("T")
@@ -88,10 +88,12 @@ def _run_rank(
             "costep", store=store, rank=rank, world_size=size, timeout=timeout
         )
         result = fn(rank)
+        _checkpoint.end_background_saves()
         if dist.is_initialized():
             dist.destroy_process_group()
         pipe.send_bytes(pickle.dumps((result, None)))
     except BaseException as error:
+        _checkpoint.end_background_saves()  # before the parent ends the job
         pipe.send_bytes(
             pickle.dumps((None, _portable(as_failure(error, rank), rank)))
         )

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from costep import _comm, _thread_globals
+from costep import _checkpoint, _comm, _thread_globals
 from costep._errors import CommError, UsageError, add_note, as_failure
 from costep._thread_globals import ThreadRank
 
@@ -61,6 +61,7 @@ class _Job(Generic[T]):
             )
             self.results[rank] = self.fn(rank)
         except BaseException as raised:
+            _checkpoint.end_background_saves()  # while the groups still work
             error = as_failure(raised, rank)
             summary = f"rank {rank} raised {type(error).__name__}: {error}"
             add_note(error, f"Raised on rank {rank} of costep.spawn.")

@@ -92,8 +92,10 @@ TEST_P(OnEachBackend, AveragesOnSchedule) {
 TEST_P(OnEachBackend, CompressionKeepsWhatItRoundsAway) {
   for (const int size : {3, 4}) {
     run_ranks(GetParam(), size, [&](Group world) {
-      for (const auto kind : {Compression::kBFloat16, Compression::kInt8}) {
-        const detail::CompressedMean mean(world, kind);
+      for (const auto kind :
+           {Compression::kBFloat16, Compression::kInt8, Compression::kSparse}) {
+        const detail::CompressedMean mean(
+            world, {.compression = kind, .error_decay = 1});
         const std::int64_t padding = mean.padded(kLength) - kLength;
         const at::Tensor values =
             at::constant_pad_nd(gradient_of(0, world.rank()), {0, padding});
@@ -104,7 +106,8 @@ TEST_P(OnEachBackend, CompressionKeepsWhatItRoundsAway) {
             at::constant_pad_nd(mean_gradient(0, size), {0, padding});
         EXPECT_LT(distance(values + residual, exact), 1e-12);
         EXPECT_GT(distance(values, exact), 1e-4);
-        EXPECT_LT(distance(values, exact), 1.0 / 127);
+        EXPECT_LT(distance(values, exact),
+                  kind == Compression::kSparse ? 1.5 : 1.0 / 127);
         const at::Tensor first = values.clone();
         world.broadcast(first, 0);
         EXPECT_TRUE(values.equal(first));

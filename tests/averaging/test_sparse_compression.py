@@ -26,6 +26,7 @@ def sparsified(values, kept):
         chunk += [0.0] * (CHUNK - len(chunk))
         largest = sorted(range(CHUNK), key=lambda i: -abs(chunk[i]))[:kept]
         mean = sum(abs(chunk[i]) for i in largest) / kept
+        mean = mean if chunk[largest[-1]] else 0
         for is_large in (False, True):
             members = [i for i in largest if (abs(chunk[i]) > mean) == is_large]
             level = sum(abs(chunk[i]) for i in members) / max(len(members), 1)
@@ -69,8 +70,9 @@ def test_it_matches_a_simulation(kept):
 
 def test_weights_that_do_not_change_stay_as_they_are():
     moved = torch.zeros(CHUNK + 9, dtype=torch.float64)
-    moved[[3, 77]] = torch.tensor([0.5, -0.5]).double()
-    assert_same(on_ranks(2, lambda _: exchange([moved]))[0], 2 * moved)
+    moved[[3, 77, 900]] = torch.tensor([0.5, -1e-4, 2]).double()
+    result = on_ranks(2, lambda _: exchange([moved]))[0]
+    assert_same(result.sign(), moved.sign())
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -4,12 +4,13 @@ import concurrent.futures
 import sys
 import textwrap
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from costep import UsageError, checkpoint
+from costep import UsageError, checkpoint, spawn
 from costep.checkpoint import CheckpointError
 from tests.checkpoint.support import (
     Trainer,
@@ -120,6 +121,18 @@ def test_an_error_is_raised_once_on_every_rank(tmp_path, size, seen_by):
 
     on_ranks(size, work)
     assert checkpoint.read(tmp_path) == {"step": 2}
+
+
+def save_and_crash(directory, _):
+    checkpoint.async_save({"weight": torch.arange(LARGE)}, directory)
+    raise ValueError("crashed")
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_spawn_waits_for_it_when_a_rank_raises(tmp_path, threads):
+    with pytest.raises(ValueError, match="crashed"):
+        spawn(partial(save_and_crash, tmp_path), 2, threads)
+    assert_identical(checkpoint.read(tmp_path), {"weight": torch.arange(LARGE)})
 
 
 def program(tmp_path, ending):

@@ -22,7 +22,8 @@ from tests.checkpoint.support import (
     on_ranks,
 )
 
-RULES = "Adadelta Adagrad Adam Adamax AdamW NAdam RAdam RMSprop Rprop SGD"
+RULES = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop"
+RULES += " Rprop SGD"
 
 
 @pytest.fixture(scope="module")

@@ -135,10 +135,10 @@ int requests_a_rank(int size, const GroupOptions& options) {
 }
 
 TEST(Store, TheRequestsOfARankDoNotGrowWithTheirNumber) {
-  EXPECT_LE(requests_a_rank(64, {}), 12);
-  EXPECT_LE(requests_a_rank(256, {}), 12);
+  EXPECT_EQ(requests_a_rank(64, {}), 13);
+  EXPECT_EQ(requests_a_rank(256, {}), 13);
 #ifndef __SANITIZE_THREAD__
-  EXPECT_LE(requests_a_rank(20, {.gloo_only = true}), 12);
+  EXPECT_LE(requests_a_rank(20, {.gloo_only = true}), 13);
 #endif
 }
 

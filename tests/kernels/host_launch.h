@@ -10,9 +10,11 @@ namespace costep::kernels::gpu {
 struct HostBlock {
   int number;
   double* numbers;
+  std::uint32_t* integers;
 
   int index() const { return number; }
   double* shared() const { return numbers; }
+  std::uint32_t* words() const { return integers; }
 
   /// Odd blocks run backwards, which exposes a thread that needs another's
   /// work.
@@ -34,9 +36,11 @@ struct HostLaunch {
                   sizeof(Kernel) <= 32764);
     ++count;
     std::array<double, kThreads> shared{};
+    std::array<std::uint32_t, kWords> words{};
     for (int block = blocks - 1; block >= 0; --block) {
       shared.fill(std::numeric_limits<double>::quiet_NaN());
-      kernel(HostBlock{block, shared.data()});
+      words.fill(0x7f000000);
+      kernel(HostBlock{block, shared.data(), words.data()});
     }
   }
 };

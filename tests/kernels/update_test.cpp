@@ -216,12 +216,13 @@ TEST(Driver, ThreadsVisitEachElementOnce) {
     spans.push_back({.size = size, .param = next, .grad = next});
     next += size;
   }
-  share_out(Format::kFloat, spans, [](std::span<const Span> share) {
-    for (const Span& span : share) {
-      std::for_each_n(static_cast<float*>(span.param), span.size,
-                      [](float& count) { ++count; });
-    }
-  });
+  share_out(Format::kFloat, std::nullopt, spans,
+            [](std::span<const Span> share) {
+              for (const Span& span : share) {
+                std::for_each_n(static_cast<float*>(span.param), span.size,
+                                [](float& count) { ++count; });
+              }
+            });
   EXPECT_EQ(std::ranges::count(visits, 1.0F), std::ssize(visits));
 }
 

@@ -124,7 +124,8 @@ TEST(Optimizer, EveryRuleResumesWithTheSavedOptions) {
       }
       return grads;
     };
-    const Tensors params = random_params(at::kBFloat16);
+    Tensors params = random_params(at::kBFloat16);
+    params.resize(name == "Muon" ? 1 : params.size());  // the matrix
     Optimizer optimizer(params, AnyRule::named(name, {{"lr", 0.25}}),
                         {.master_weights = true});
     optimizer.apply_gradients(gradients(params));

@@ -52,8 +52,11 @@ RULES = [
     Rule("Adamax", {"lr": 0.1}),
     Rule("NAdam", {"lr": 0.1}),
     Rule("RAdam", {"lr": 0.1, "betas": (0.9, 0.9)}),
+    # On a GPU, foreach works out the rate in float32.
+    Rule("ASGD", {"lr": 0.1, "lambd": 0.1, "t0": 1, "foreach": False}),
     Rule("SparseAdam", {"lr": 0.1}),
 ]
+ADAFACTOR = Rule("Adafactor", {"lr": 0.1, "weight_decay": 0.1})
 BY_NAME = {rule.name: rule for rule in RULES}
 
 
@@ -80,7 +83,7 @@ def snapshot(optimizer):
     state = copy.deepcopy(optimizer.state_dict()["state"])
     for values in state.values():
         # torch.optim makes some of these on the default device.
-        for name in values.keys() & {"step", "mu_product"}:
+        for name in values.keys() & {"step", "mu_product", "eta", "mu"}:
             if torch.is_tensor(values[name]):
                 values[name] = values[name].cpu()
     return [clones_of(params_of(optimizer)), state]

@@ -275,7 +275,6 @@ def test_grad_scaler_skips_an_overflow_in_the_first_step(master, unscale):
 def test_bad_arguments_are_refused_by_name():
     params = random_params()
     for options, cause in [
-        ({"differentiable": True}, "differentiable=True"),
         ({"capturable": True}, "capturable=True"),
         ({"betas": (0.9, 1.0)}, "betas must lie in"),
         ({"betas": 0.9}, "betas must be a pair"),

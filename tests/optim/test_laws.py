@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import costep.optim
 from tests.optim.rules import (
+    ADAFACTOR,
+    RULES,
     assert_same,
     clones_of,
     params_of,
@@ -21,12 +23,18 @@ from tests.optim.rules import (
 pytestmark = pytest.mark.usefixtures("device")
 
 
+@pytest.fixture(params=[*RULES, ADAFACTOR], ids=str)
+def rule(request):
+    return request.param
+
+
 def test_has_the_signature_and_the_groups_of_torch(rule):
     def arguments(module):
         found = inspect.signature(getattr(module, rule.name)).parameters
         return [(p.name, p.kind, p.default) for p in found.values()]
 
-    assert arguments(costep.optim)[:-2] == arguments(torch.optim)
+    known = arguments(torch.optim)
+    assert arguments(costep.optim)[: len(known)] == known
     params = random_params()
     ours, theirs = rule.ours(params), rule.theirs(params)
     assert ours.defaults == theirs.defaults
@@ -159,7 +167,7 @@ def test_a_refused_state_changes_nothing(rule):
     before = snapshot(target)
     saved = source.state_dict()
     saved["param_groups"][0]["lr"] = 7.0
-    saved["state"][2] = saved["state"][1]
+    saved["state"][2] = saved["state"][0]
     with pytest.raises(ValueError, match="parameter 2 has shape"):
         target.load_state_dict(saved)
     saved["param_groups"][0]["params"].pop()

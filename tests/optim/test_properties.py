@@ -55,6 +55,13 @@ OPTIONS = {
         "etas": st.tuples(number(0.1, 0.9), number(1.1, 2)),
         "step_sizes": st.tuples(number(1e-4, 0.02), number(0.02, 1)),
     },
+    "ASGD": {
+        "lambd": optional(1e-4, 0.1),
+        "alpha": number(0.5, 1),
+        "t0": number(0, 4),
+        "foreach": st.just(False),
+        **DECAY,
+    },
     "Adamax": ADAM,
     "NAdam": {
         **ADAM,

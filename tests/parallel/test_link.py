@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import costep
 from tests.comm.jobs import on_ranks
@@ -59,7 +60,7 @@ def bucket_sizes(**options):
 @on_threads(2)
 def test_the_first_and_the_last_bucket_are_small(rank):
     sizes = bucket_sizes()
-    assert (sizes[0], sizes[-1], max(sizes), sum(sizes)) == (1, 1, 5, 40)
+    assert (sizes[0], sizes[-1], max(sizes), sum(sizes)) == (1, 1, 3, 40)
 
 
 @on_threads(2)
@@ -76,6 +77,24 @@ def test_the_buckets_do_not_change_a_bit(rank):
         train(model, optimizer, range(3), lambda step: rows(step, rank))
         ends.append(model.state_dict())
     torch.testing.assert_close(ends[1:], ends[:1] * 3, rtol=0, atol=0)
+
+
+@on_threads(2)
+def test_a_hook_can_follow_a_pass_that_has_failed(rank):
+    net, whole = deep(), deep()
+    model = costep.DistributedDataParallel(net)
+    loss_of(model(rows(0, rank))).backward()
+    with (
+        net[4].weight.register_hook(lambda _: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        loss_of(model(rows(1, rank))).backward()
+    model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    model.zero_grad()
+    loss_of(model(rows(2, rank))).backward()
+    loss_of(whole(torch.cat([rows(2, 0), rows(2, 1)]))).backward()
+    actual, expected = net[0].weight.grad, whole[0].weight.grad
+    assert (actual - expected).norm() < 0.01 * expected.norm()
 
 
 def a_compiled_wrapper_sends_during_backward(rank):

@@ -82,7 +82,8 @@ class Twins:
         assert_close([rref.to_here() for rref in self.rrefs], self.params)
 
 
-RULES = "Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+RULES = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop"
+RULES += " Rprop SGD"
 CLASSES = [getattr(torch.optim, name) for name in RULES.split()]
 CLASSES += [torch.optim.SparseAdam, torch.optim.ASGD, SignSGD]
 

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <typeinfo>
@@ -12,7 +13,7 @@
 
 namespace costep {
 
-/// An update rule; costep/rules/rule.h gives the whole contract.
+/// An update rule; costep/rules/rule.h and tensor_rule.h give the contracts.
 template <class R>
 concept UpdateRule = requires(const R& rule) {
   { R::kName } -> std::convertible_to<const char*>;
@@ -28,8 +29,9 @@ class TensorNumber;
 struct ErasedRule {
   const char* name = nullptr;
   double lr = 0;
-  std::array<Slot, kMaxSlots> slots{};  ///< nameless past the rule's last
-  const char* scalar_name = nullptr;
+  std::array<Slot, kMaxSlots> slots{};        ///< nameless past the rule's last
+  std::array<const char*, 2> scalar_names{};  ///< null past the last
+  bool is_whole = false;  ///< whether it follows tensor_rule.h
   bool counts_steps = true;
   bool maximize = false;
   Sparse sparse = Sparse::kRefused;
@@ -40,7 +42,9 @@ struct ErasedRule {
   virtual OptionMap options() const = 0;
   virtual std::shared_ptr<const ErasedRule> with(
       const OptionMap& changes) const = 0;
-  virtual double advance(double scalar, double step) const = 0;
+
+  /// The scalars after `step`, given those before it. Step 0 makes the first.
+  virtual Scalars advance(Scalars before, double step) const = 0;
 
   /// The fused update, on the calling thread.
   virtual void update(kernels::Isa isa, kernels::Format format, double scale,
@@ -49,6 +53,12 @@ struct ErasedRule {
   /// The same update in ATen operations.
   virtual void update(const Progress& now, TensorNumber& param,
                       const TensorNumber& grad, TensorNumber* state) const = 0;
+
+  // In place of those two, if `is_whole`.
+  virtual void update(std::span<const WholeTensor> batch) const = 0;
+  virtual std::optional<Shape> shape(int slot, Extents sizes) const = 0;
+  virtual const char* refusal(Extents sizes) const = 0;
+  virtual double cost(Extents sizes) const = 0;
 };
 
 /// Checks the options of `rule` and erases its type. The library holds this for

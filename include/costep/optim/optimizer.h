@@ -18,6 +18,16 @@ struct OptimizerCore;
 struct OptimizerOptions {
   std::optional<double> max_grad_norm = std::nullopt;
   bool master_weights = false;
+  std::optional<at::ScalarType> state_dtype = std::nullopt;
+  bool stochastic_rounding = false;
+  bool differentiable = false;
+
+  /// A group with these options.
+  ParamGroup group(std::vector<at::Tensor> params, AnyRule rule) const {
+    return {std::move(params), std::move(rule), max_grad_norm,
+            master_weights,    state_dtype,     stochastic_rounding,
+            differentiable};
+  }
 };
 
 /// The options and state of an optimizer, arranged as in torch.optim.

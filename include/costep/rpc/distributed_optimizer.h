@@ -21,6 +21,8 @@ struct RemoteParamGroup {
   AnyRule rule;
   std::optional<double> max_grad_norm;
   bool master_weights = false;
+  std::optional<at::ScalarType> state_dtype;
+  bool stochastic_rounding = false;
 };
 
 /// The options of a DistributedOptimizer that belong to no rule.
@@ -32,6 +34,10 @@ struct DistributedOptimizerOptions {
   /// Updates without locks or copies, so that concurrent trainers may overwrite
   /// each other's updates and read weights that are being written.
   bool hogwild = false;
+
+  /// So do these.
+  std::optional<at::ScalarType> state_dtype;
+  bool stochastic_rounding = false;
 };
 
 /// Updates parameters on the workers that own them, from the gradients of an

@@ -36,7 +36,10 @@ struct AdamUpdate {
 };
 
 inline std::array<Slot, 3> adam_slots(bool amsgrad) {
-  return {{{"exp_avg"}, {"exp_avg_sq"}, {"max_exp_avg_sq", amsgrad}}};
+  return {
+      {{.name = "exp_avg", .moment = Moment::kFirst},
+       {.name = "exp_avg_sq", .moment = Moment::kSecond},
+       {.name = "max_exp_avg_sq", .used = amsgrad, .moment = Moment::kSecond}}};
 }
 
 }  // namespace detail

@@ -4,7 +4,8 @@
 //
 //   kName         the optimizer's name;
 //   lr            the learning rate, a double;
-//   options(f)    calls f(name, member, range) or f(name, flag) per option;
+//   options(f)    calls f(name, member, range), f(name, flag) or
+//                 f(name, text, {choices}) per option;
 //   slots()       a std::array of Slot: its per-element state;
 //   Update<T>     the step's constants in precision T, built from the rule and
 //                 a Progress, and callable as update(param, grad, state).
@@ -18,13 +19,19 @@
 //   sparse()      what a sparse gradient means (by default it is refused);
 //   kCountsSteps  false if the state has no "step";
 //   kScalarName   one more number per parameter, which starts at 1 and becomes
-//                 advance(scalar, step) in each step.
+//                 advance(scalar, step) in each step;
+//   kCarried      or else the names of two numbers, which carry(step) works out
+//                 at the end of each step, and for step 0, for the next one.
+//
+// A rule that needs more than one element at a time follows tensor_rule.h.
 
 #include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <span>
+#include <vector>
 
 #ifdef __CUDACC__
 #define COSTEP_HOST_DEVICE __host__ __device__
@@ -37,24 +44,42 @@ namespace costep {
 /// The most per-element state tensors that a rule can have.
 inline constexpr int kMaxSlots = 4;
 
-/// One per-element state tensor. An unused slot is not allocated.
+/// What a slot holds, if the option `state_dtype` may apply to it.
+enum class Moment : std::uint8_t {
+  kNone,
+  kFirst,   ///< an average of gradients
+  kSecond,  ///< an average of their squares
+};
+
+/// One tensor of a parameter's state. An unused slot is not allocated.
 struct Slot {
   const char* name = nullptr;
   bool used = true;
   double initial = 0;
+  Moment moment = Moment::kNone;
 };
+
+/// The numbers that a rule keeps for each parameter, besides its step.
+using Scalars = std::array<float, 2>;
+
+/// For the rules of tensor_rule.h.
+struct WholeTensor;
+using Extents = std::span<const std::int64_t>;
+using Shape = std::vector<std::int64_t>;
 
 /// Where one parameter stands in the step being taken.
 struct Progress {
   double step = 1;     ///< 1 in the first step
   double scalar = 1;   ///< the rule's scalar, already advanced
   bool fresh = false;  ///< a slot was created for this step
+  Scalars carried{};   ///< as the last step left them
 
   /// Compares bits, so that a NaN from a damaged state equals itself.
   bool operator==(const Progress& other) const {
     using Bits = std::uint64_t;
     return std::bit_cast<Bits>(step) == std::bit_cast<Bits>(other.step) &&
            std::bit_cast<Bits>(scalar) == std::bit_cast<Bits>(other.scalar) &&
+           std::bit_cast<Bits>(carried) == std::bit_cast<Bits>(other.carried) &&
            fresh == other.fresh;
   }
 

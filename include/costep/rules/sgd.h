@@ -37,7 +37,9 @@ struct SGD {
   }
 
   std::array<Slot, 1> slots() const {
-    return {{{"momentum_buffer", momentum != 0}}};
+    return {{{.name = "momentum_buffer",
+              .used = momentum != 0,
+              .moment = Moment::kFirst}}};
   }
 
   template <class T>

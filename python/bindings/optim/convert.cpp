@@ -1,6 +1,7 @@
 #include "bindings/optim/convert.h"
 
 #include <ATen/ops/scalar_tensor.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 namespace costep::python {
@@ -27,6 +28,43 @@ bool flag_from(py::handle object) {
   return object && object.cast<py::object>().cast<py::bool_>();
 }
 
+/// An option is a plain number in the rule, so autograd cannot follow it.
+double option_from(py::handle object, const std::string& name,
+                   const ParamGroup& group) {
+  if (group.differentiable && THPVariable_Check(object.ptr()) &&
+      THPVariable_Unpack(object.ptr()).requires_grad()) {
+    detail::refuse("differentiable=True gives no gradient for an option, but ",
+                   name, " requires one");
+  }
+  return number_from(object, name);
+}
+
+/// Reads the options that belong to no rule.
+void read_common(py::handle dict, ParamGroup& group) {
+  if (flag_from(lookup(dict, "capturable"))) {
+    detail::refuse(group.rule.name(), " does not support capturable=True");
+  }
+  ParamGroup read{{}, group.rule};
+  if (const py::handle given = lookup(dict, "max_grad_norm");
+      given && !given.is_none()) {
+    read.max_grad_norm = number_from(given, "max_grad_norm");
+  }
+  if (const py::handle given = lookup(dict, "state_dtype");
+      given && !given.is_none()) {
+    if (!THPDtype_Check(given.ptr())) {
+      detail::refuse("state_dtype must be a dtype, such as torch.int8, but is ",
+                     repr_of(given));
+    }
+    read.state_dtype = reinterpret_cast<THPDtype*>(given.ptr())->scalar_type;
+  }
+  read.master_weights = flag_from(lookup(dict, "master_weights"));
+  read.stochastic_rounding = flag_from(lookup(dict, "stochastic_rounding"));
+  read.differentiable = flag_from(lookup(dict, "differentiable"));
+  detail::check_options(read);
+  read.params = std::move(group.params);
+  group = std::move(read);
+}
+
 }  // namespace
 
 at::Tensor tensor_or_none(py::handle object, const char* what) {
@@ -40,87 +78,97 @@ at::Tensor tensor_or_none(py::handle object, const char* what) {
   return THPVariable_Unpack(object.ptr());
 }
 
-OptionReader::OptionReader(const AnyRule& defaults) : defaults_(defaults) {
-  for (const auto& [name, value] : defaults.options()) {
-    fields_.push_back({name, py::str(name), value});
+const OptionReader::Kind& OptionReader::kind_of(py::handle dict) const {
+  const py::handle given = lookup(dict, "rule");
+  const std::string name = given ? py::str(given).cast<std::string>() : rule_;
+  if (const auto known = kinds_.find(name); known != kinds_.end()) {
+    return known->second;
   }
+  Kind kind{AnyRule::named(name), {}};
+  for (const auto& [option, value] : kind.defaults.options()) {
+    kind.fields.push_back({option, py::str(option), value});
+  }
+  return kinds_.emplace(name, std::move(kind)).first->second;
 }
 
-OptionValue OptionReader::value_of(const Field& field, py::handle dict) const {
+OptionValue OptionReader::value_of(const Field& field, const ParamGroup& group,
+                                   py::handle dict) {
   const auto given = py::reinterpret_borrow<py::object>(
       PyDict_GetItem(dict.ptr(), field.key.ptr()));
   // Checkpoints of older PyTorch versions lack the newer flags.
   if (std::holds_alternative<bool>(field.fallback)) {
     return given ? flag_from(given) : field.fallback;
   }
+  if (std::holds_alternative<std::string>(field.fallback)) {
+    return given && !given.is_none() ? py::str(given).cast<std::string>()
+                                     : field.fallback;
+  }
   if (!given) {
     detail::refuse("the parameter group lacks '", field.name, "', which ",
-                   defaults_.name(), " needs");
+                   group.rule.name(), " needs");
   }
-  if (std::holds_alternative<double>(field.fallback)) {
-    return number_from(given, field.name);
+  if (std::holds_alternative<double>(field.fallback) ||
+      std::holds_alternative<std::int64_t>(field.fallback)) {
+    return option_from(given, field.name, group);
   }
-  if (PySequence_Size(given.ptr()) != 2) {
+  if (PySequence_Size(given.ptr()) < 0) {
     PyErr_Clear();
-    detail::refuse(field.name, " must be a pair of numbers, but is ",
-                   repr_of(given));
+    return option_from(given, field.name, group);  // which the rule refuses
   }
-  const auto pair = py::reinterpret_borrow<py::sequence>(given);
-  return std::array{number_from(py::object(pair[0]), field.name),
-                    number_from(py::object(pair[1]), field.name)};
+  OptionTuple numbers;
+  for (const py::handle item : given) {
+    numbers.push_back(
+        item.is_none() ? std::nullopt
+                       : std::optional(option_from(item, field.name, group)));
+  }
+  return numbers;
 }
 
 void OptionReader::read(py::handle dict, ParamGroup& group,
                         std::vector<OptionValue>& known) const {
-  for (const char* unsupported : {"capturable", "differentiable"}) {
-    if (flag_from(lookup(dict, unsupported))) {
-      detail::refuse(defaults_.name(), " does not support ", unsupported,
-                     "=True");
-    }
+  const auto& [defaults, fields] = kind_of(dict);
+  if (defaults.name() != group.rule.name()) {
+    detail::refuse("a group's rule cannot change, but ", group.rule.name(),
+                   " has become ", defaults.name());
   }
-  std::optional<double> max_grad_norm;
-  if (const py::handle given = lookup(dict, "max_grad_norm");
-      given && !given.is_none()) {
-    max_grad_norm = number_from(given, "max_grad_norm");
-    detail::check_max_grad_norm(max_grad_norm);
-  }
+  read_common(dict, group);
   std::vector<OptionValue> values;
-  values.reserve(fields_.size());
-  for (const Field& field : fields_) {
-    values.push_back(value_of(field, dict));
+  values.reserve(fields.size());
+  for (const Field& field : fields) {
+    values.push_back(value_of(field, group, dict));
   }
   if (values != known) {
     OptionMap options;
     for (std::size_t i = 0; i < values.size(); ++i) {
-      options.emplace(fields_[i].name, values[i]);
+      options.emplace(fields[i].name, values[i]);
     }
-    group.rule = defaults_.with(options);
+    group.rule = defaults.with(options);
     known = std::move(values);
   }
-  group.max_grad_norm = max_grad_norm;
-  group.master_weights = flag_from(lookup(dict, "master_weights"));
 }
 
 ParamGroup OptionReader::params_from(py::handle dict) const {
-  ParamGroup group{{}, defaults_};
-  for (const py::handle param : dict.cast<py::dict>()["params"]) {
+  const py::object params = dict.cast<py::dict>()["params"];
+  ParamGroup group{{}, rule_of(dict)};
+  group.differentiable = flag_from(lookup(dict, "differentiable"));
+  for (const py::handle param : params) {
     group.params.push_back(tensor_or_none(param, "a parameter"));
   }
   return group;
 }
 
-void OptionReader::check_whole(const NamedTensors& state,
-                               std::size_t index) const {
-  const detail::ErasedRule& rule = defaults_.erased();
-  std::vector<const char*> needed{"step", rule.scalar_name};
-  for (const Slot& slot : rule.slots) {
-    needed.push_back(slot.used ? slot.name : nullptr);
+void check_whole(const detail::ErasedRule& defaults, const NamedTensors& state,
+                 std::size_t index) {
+  std::vector<const char*> needed{"step", defaults.scalar_names[0],
+                                  defaults.scalar_names[1]};
+  for (const Slot& slot : defaults.slots) {
+    needed.push_back(slot.used && !defaults.is_whole ? slot.name : nullptr);
   }
   for (const char* name : needed) {
-    if (name != nullptr && rule.counts_steps && !state.empty() &&
+    if (name != nullptr && defaults.counts_steps && !state.empty() &&
         !state.contains(name)) {
       detail::refuse("the state of parameter ", index, " lacks '", name,
-                     "', which ", rule.name, " needs");
+                     "', which ", defaults.name, " needs");
     }
   }
 }

@@ -55,7 +55,8 @@ class Loans {
   static std::vector<at::Tensor*> all_of(detail::OptimizerCore& core,
                                          std::size_t index) {
     detail::ParamState& state = core.states.at(index);
-    std::vector<at::Tensor*> tensors{&state.step, &state.scalar};
+    std::vector<at::Tensor*> tensors{&state.step, &state.scalars.front(),
+                                     &state.scalars.back()};
     std::ranges::copy(state.per_element(), std::back_inserter(tensors));
     return tensors;
   }

@@ -59,7 +59,7 @@ using View = detail::Placement::View;
 }  // namespace
 
 Mirror::Mirror(const std::string& rule)
-    : reader_(AnyRule::named(rule)), single_{{}, AnyRule::named(rule)} {}
+    : reader_(rule), single_{{}, AnyRule::named(rule)} {}
 
 std::unique_lock<std::recursive_mutex> Mirror::lock() {
   std::unique_lock lock(core().mutex, std::try_to_lock);
@@ -91,7 +91,9 @@ void Mirror::read_groups(py::handle source, const py::list& groups) {
   }
   std::vector<ParamGroup> read;
   for (const py::handle dict : groups) {
-    read.push_back(reader_.params_from(dict));
+    // A placement cuts its shards by the options.
+    read.push_back(core().placement ? reader_.group_from(dict)
+                                    : reader_.params_from(dict));
   }
   {
     const py::gil_scoped_release released;  // a placement may wait for peers
@@ -156,7 +158,7 @@ detail::ParamState Mirror::state_from(py::handle dict, const ParamGroup& group,
                                       std::size_t index) const {
   const detail::ErasedRule& rule = group.rule.erased();
   const NamedTensors state = read_state(rule, dict);
-  reader_.check_whole(state, index);
+  check_whole(reader_.named(rule.name).erased(), state, index);
   return detail::ParamState::from_named(rule, state, index);
 }
 
@@ -211,10 +213,15 @@ void Mirror::step_param(py::handle source, const py::dict& options,
                         std::size_t index, py::handle param, py::handle grad) {
   const at::Tensor weight = tensor_or_none(param, "a parameter");
   const at::Tensor gradient = tensor_or_none(grad, "a gradient");
-  detail::check_param(weight, index);
-  detail::check_given_dtype(index, weight, gradient);
   const auto held = lock();
+  if (const AnyRule& rule = reader_.rule_of(options);
+      rule.name() != single_.rule.name()) {
+    single_.rule = rule;
+    known_single_.clear();
+  }
   reader_.read(options, single_, known_single_);
+  detail::check_param(weight, index, single_.differentiable);
+  detail::check_given_dtype(index, weight, gradient);
   if (!gradient.defined()) {
     return;
   }

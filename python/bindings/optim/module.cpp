@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/backward_errors.h"
 #include "bindings/optim/mirror.h"
@@ -174,12 +175,13 @@ void leave_backward(Mirror& mirror, py::handle source) {
 
 std::vector<ParamGroup> checked_groups(const std::string& rule,
                                        const py::list& dicts) {
-  const OptionReader reader(AnyRule::named(rule));
+  const OptionReader reader(rule);
   std::vector<ParamGroup> groups;
   for (const py::handle dict : dicts) {
     groups.push_back(reader.group_from(dict));
   }
   detail::check_groups(groups);
+  detail::check_shapes(groups);
   return groups;
 }
 
@@ -199,6 +201,22 @@ py::list restore(const std::string& rule, const py::list& dicts,
     }
   }
   return restored;
+}
+
+/// Replaces the tensors of `state` that are in 8 bits by their values.
+void decode_state(const std::string& rule, const py::dict& state,
+                  const std::vector<std::int64_t>& sizes) {
+  if (std::ranges::count(AnyRule::names(), rule) == 0) {
+    return;
+  }
+  const AnyRule defaults = AnyRule::named(rule);
+  const NamedTensors tensors = read_state(defaults.erased(), state);
+  for (const Slot& slot : defaults.erased().slots) {
+    if (slot.name != nullptr && tensors.contains(slot.name)) {
+      state[slot.name] = py::reinterpret_steal<py::object>(THPVariable_Wrap(
+          detail::decoded({}, tensors.at(slot.name), slot, sizes)));
+    }
+  }
 }
 
 std::vector<std::string_view> instruction_sets() {
@@ -263,7 +281,12 @@ PYBIND11_MODULE(_optim, module) {
              [](const std::string& rule, const py::list& dicts) {
                checked_groups(rule, dicts);
              });
+  module.def("options_of", [](const std::string& rule, const py::dict& dict) {
+    const ParamGroup group = OptionReader(rule).group_from(dict);
+    return std::pair(std::string(group.rule.name()), group.options());
+  });
   module.def("restore", &restore);
+  module.def("decode_state", &decode_state);
   module.def("instruction_sets", &instruction_sets);
   module.def("instruction_set", [] {
     const detail::Kernels chosen;

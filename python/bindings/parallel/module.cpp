@@ -67,6 +67,7 @@ void set_hook(Replica& replica, py::object start) {
     const py::gil_scoped_acquire gil;
     return callback_of((*held)(torch_bucket(bucket)));
   };
+  const py::gil_scoped_release no_gil;
   replica.reducer()->set_hook(detail::make_hooked(
       nullptr, hook, replica.options().find_unused_parameters));
 }
@@ -99,10 +100,15 @@ void bind_reducer(py::module_& module) {
                                                 py::dynamic_attr())
       .def("fuse", &fuse)
       .def("unfuse", &detail::unfuse, NoGil())
-      .def("compress", [](Reducer& reducer,
-                          at::ScalarType dtype) { reducer.compress(dtype); })
+      .def(
+          "compress",
+          [](Reducer& reducer, at::ScalarType dtype) {
+            reducer.compress(dtype);
+          },
+          NoGil())
       .def("has_unfrozen", &Reducer::has_unfrozen)
       .def("is_frozen", &Reducer::is_frozen)
+      .def("mean_loss", &Reducer::mean_loss, NoGil())
       .def("graph_bytes", &Reducer::graph_bytes)
       .def("suspend", &Reducer::suspend)
       .def("set_broadcast_buffers", &Reducer::set_broadcast_buffers)

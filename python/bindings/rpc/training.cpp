@@ -164,9 +164,6 @@ void bind_owners(py::module_& module) {
       .def("state", &Owners::state, py::call_guard<py::gil_scoped_release>())
       .def("defaults",
            [](const Owners& self) { return py::bytes(self.defaults()); });
-  module.def("rule_options", [](const std::string& rule) {
-    return AnyRule::named(rule).options();
-  });
 }
 
 }  // namespace

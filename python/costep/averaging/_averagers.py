@@ -176,8 +176,9 @@ class DiLoCoAverager(_PeriodicAverager):
         code = _COMPRESSIONS.index(compression)
         options = {} if outer_class else _averaging.default_outer_options(code)
         options.update(outer_options or {})
-        if options.get("max_grad_norm") is not None:
-            raise UsageError("the outer optimizer cannot take max_grad_norm")
+        for name in ("max_grad_norm", "state_dtype"):
+            if options.get(name) is not None:
+                raise UsageError(f"the outer optimizer cannot take {name}")
         outer = require_twin(outer_class or SGD)([{"params": []}], **options)
         self._period = integer("period", period)
         self._native = _averaging.diloco(

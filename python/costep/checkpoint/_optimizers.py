@@ -43,7 +43,10 @@ def _rule_of(kind: type) -> str:
 
 
 def _options_of(group: _Dict) -> _Dict:
-    return {name: group[name] for name in group if name not in _PARAMS}
+    """Without `state_dtype`, which the saved tensors show."""
+    return {
+        k: v for k, v in group.items() if k not in (*_PARAMS, "state_dtype")
+    }
 
 
 def _with_options(group: _Dict, saved: _Dict) -> _Dict:
@@ -52,8 +55,8 @@ def _with_options(group: _Dict, saved: _Dict) -> _Dict:
 
 def _drop_costeps_options(group: _Dict, present: _Dict) -> None:
     """Leaves in `group` what an optimizer with the `present` options heeds."""
-    if "master_weights" not in present:
-        group.pop("master_weights", None)
+    for name in {"master_weights", "stochastic_rounding"} - present.keys():
+        group.pop(name, None)
     if "max_grad_norm" not in present and group.pop("max_grad_norm", None):
         warnings.warn(
             "the checkpoint has max_grad_norm, which only costep's optimizers "
@@ -71,9 +74,10 @@ class Adapter:
 
     def groups(self) -> list[tuple[str, _Dict, list[Any]]]:
         """Each group's rule, options and parameters; None for a remote one."""
+        is_ours = rule_optimizer(self._optimizer) or self.owners()
         return [
             (
-                self._rule,
+                group.get("rule", self._rule) if is_ours else self._rule,
                 _options_of(group),
                 [p if torch.is_tensor(p) else None for p in group["params"]],
             )
@@ -157,6 +161,8 @@ class _Plain(Adapter):
         if isinstance(self._inner, optim.Optimizer):
             return
         state.pop("master_weight", None)  # which would go stale
+        if any(getattr(x, "dtype", None) == torch.int8 for x in state.values()):
+            _optim.decode_state(self._rule, state, param.shape)
         # PyTorch's fused kernels take the state to be laid out like `param`.
         for name, item in state.items():
             if torch.is_tensor(item) and item.shape == param.shape:

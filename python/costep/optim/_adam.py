@@ -1,6 +1,6 @@
 """The Adam family, with torch.optim's signatures."""
 
-from torch import Tensor
+from torch import Tensor, dtype
 from torch.optim.optimizer import ParamsT, StateDict
 
 from costep.optim._optimizer import Optimizer, _options
@@ -28,6 +28,8 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: dtype | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -62,6 +64,8 @@ class AdamW(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: dtype | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
         options = _options(locals())
         super().__init__(params, {**options, "decoupled_weight_decay": True})
@@ -86,6 +90,7 @@ class Adamax(Optimizer):
         capturable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -111,6 +116,7 @@ class NAdam(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -135,6 +141,7 @@ class RAdam(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -154,6 +161,7 @@ class SparseAdam(Optimizer):
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 

@@ -1,6 +1,6 @@
 """The optimizers outside the Adam family, with torch.optim's signatures."""
 
-from torch import Tensor
+from torch import Tensor, dtype
 from torch.optim.optimizer import ParamsT
 
 from costep.optim._optimizer import Optimizer, _options
@@ -37,6 +37,33 @@ class SGD(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        state_dtype: dtype | None = None,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class ASGD(Optimizer):
+    """SGD at a decaying rate, with the mean of the weights in `state["ax"]`."""
+
+    _rule = "ASGD"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -64,6 +91,7 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
         self._mirror.create_state(self)
@@ -93,6 +121,7 @@ class Adadelta(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -118,6 +147,7 @@ class RMSprop(Optimizer):
         *,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -140,5 +170,6 @@ class Rprop(Optimizer):
         differentiable: bool = False,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))

@@ -7,14 +7,25 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import StateDict
 
-from costep import _rpc
+from costep import _optim, _rpc
 from costep._errors import UsageError
 from costep.optim._functional import as_functional_optim, native_twin_of
-from costep.optim._optimizer import check_group_sizes
+from costep.optim._optimizer import (
+    check_group_sizes,
+    own_defaults,
+    with_kept_options,
+)
 from costep.rpc import RRef
 from costep.rpc._python_optimizer import pack_state, unpack_state
 
 _Group = dict[str, Any]
+
+# An owner keeps the options that it is not sent.
+_UNSET = {
+    "master_weights": False,
+    "state_dtype": "",
+    "stochastic_rounding": False,
+}
 
 
 class _NativeRule:
@@ -24,16 +35,15 @@ class _NativeRule:
         self.defaults = as_functional_optim(twin, *args, **kwargs).defaults
         self.kind = twin
         self._rule = twin._rule
-        kinds: dict[type, Any] = {bool: bool, float: float, list: _pair}
-        self._converters = {
-            name: kinds[type(default)]
-            for name, default in _rpc.rule_options(self._rule).items()
-        }
 
     def settings(self, group: _Group) -> tuple[str, _Group, bytes]:
-        options = {k: kind(group[k]) for k, kind in self._converters.items()}
-        options["master_weights"] = bool(group.get("master_weights"))
-        return self._rule, options | _clipping(group), b""
+        if group.get("differentiable"):
+            raise UsageError("remote updates cannot be differentiable")
+        rule, options = _optim.options_of(self._rule, group | {"params": []})
+        return rule, _UNSET | options, b""
+
+    def loaded(self, old: _Group, saved: _Group) -> _Group:
+        return with_kept_options(old, saved, self._rule)
 
     @staticmethod
     def pack(state: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -60,12 +70,11 @@ class _PythonRule:
         limit = options.pop("max_grad_norm", None)
         return "", _clipping(group), pickle.dumps((self._call, options, limit))
 
+    def loaded(self, old: _Group, saved: _Group) -> _Group:
+        return saved
+
     pack = staticmethod(pack_state)
     unpack = staticmethod(unpack_state)
-
-
-def _pair(values: Iterable[Any]) -> list[float]:
-    return [float(value) for value in values]
 
 
 def _clipping(group: _Group) -> _Group:
@@ -159,6 +168,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     f"{type(param).__name__}; wrap a local one as RRef(param)"
                 )
         group = self.defaults | param_group | {"params": params}
+        if isinstance(self._rule, _NativeRule):
+            group |= own_defaults(param_group, self.defaults)
         if hasattr(self, "_owners"):
             states = self._owners.state() + [{}] * len(params)
             self._install([*self.param_groups, group], states)
@@ -209,7 +220,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         saved = state_dict["param_groups"]
         check_group_sizes(self, state_dict)
         groups = [
-            old | new | {"params": old["params"]}
+            old | self._rule.loaded(old, new) | {"params": old["params"]}
             for old, new in zip(self.param_groups, saved, strict=True)
         ]
         keys = [key for group in saved for key in group["params"]]

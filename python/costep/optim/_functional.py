@@ -6,7 +6,8 @@ import torch
 
 from costep._errors import UsageError
 from costep.optim._adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
-from costep.optim._classic import SGD, Adadelta, Adagrad, RMSprop, Rprop
+from costep.optim._classic import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
+from costep.optim._matrix import Adafactor, Muon
 from costep.optim._optimizer import Optimizer
 
 # Where PyTorch's functional form has another default than its class.
@@ -16,10 +17,13 @@ _TWINS: dict[type, type[Optimizer]] = {
     getattr(torch.optim, twin.__name__): twin
     for twin in (
         Adadelta,
+        Adafactor,
         Adagrad,
         Adam,
         Adamax,
         AdamW,
+        ASGD,
+        Muon,
         NAdam,
         RAdam,
         RMSprop,

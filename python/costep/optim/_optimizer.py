@@ -21,7 +21,18 @@ from costep.optim._torch_state_dict import spare_our_optimizers
 _Loss = TypeVar("_Loss")
 
 # The options that torch.optim lacks, with the values that turn them off.
-_EXTRAS = {"max_grad_norm": None, "master_weights": False}
+_EXTRAS = {
+    "max_grad_norm": None,
+    "master_weights": False,
+    "state_dtype": None,
+    "stochastic_rounding": False,
+    "reshape": None,
+    "normuon": False,
+    "ns_precision": None,
+}
+
+# What a group with a "rule" of its own takes from the optimizer's options.
+_INHERITED = ("lr", "weight_decay", "maximize", "differentiable", *_EXTRAS)
 
 
 @dataclass
@@ -35,13 +46,21 @@ class Optimizer(torch.optim.Optimizer):
     """The base class of costep's optimizers.
 
     Each follows its namesake in `torch.optim`, and exchanges state with it.
-    `foreach` and `fused` change nothing; `capturable` and `differentiable` are
-    refused. There are two more options, for the optimizer or for a group:
+    `foreach` and `fused` change nothing, and `capturable` is refused. There are
+    more options, for the optimizer or for a group:
 
     - `max_grad_norm` clips inside the update, by the norm over all groups that
       set it, and leaves `.grad` as it is.
     - `master_weights` keeps the state, and a copy of each float16 or bfloat16
       parameter, in float32.
+    - `state_dtype` stores the moments of SGD, Adam, AdamW and Muon as
+      `torch.int8`, `torch.bfloat16` or `torch.float32`.
+    - `stochastic_rounding` rounds half-precision weights and state up or down
+      at random, so that on average no update is lost.
+
+    A group with the key "rule", such as `"rule": "AdamW"`, runs that class's
+    rule. It has that class's defaults, except for those options and for `lr`,
+    `weight_decay`, `maximize` and `differentiable`.
 
     Attributes:
         grad_norm_group: The process group whose ranks each hold a part of the
@@ -231,6 +250,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with options that replace the optimizer's own."""
+        if isinstance(param_group, dict):
+            param_group |= own_defaults(param_group, self.defaults)
         super().add_param_group(param_group)
         try:
             _optim.check_groups(self._rule, self.param_groups[-1:])
@@ -263,8 +284,9 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Copy in a state of this optimizer or of its twin in `torch.optim`.
 
-        The saved options win. `max_grad_norm` and `master_weights` keep their
-        values where the state does not name them.
+        The saved options win. Those that `torch.optim` lacks keep their values
+        where the state does not name them. `state_dtype` always does, and the
+        state converts to it.
         """
         self._mirror.publish(self)
         # As the last hook it sees what the user's hooks made of the state.
@@ -296,6 +318,45 @@ def _options(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def own_defaults(
+    group: dict[str, Any], defaults: dict[str, Any]
+) -> dict[str, Any]:
+    """The options that a group with a "rule" of its own has left out."""
+    if "rule" not in group:
+        return {}
+    kinds = {
+        vars(each).get("_rule"): each for each in Optimizer.__subclasses__()
+    }
+    if not isinstance(group["rule"], str) or group["rule"] not in kinds:
+        names = ", ".join(sorted(name for name in kinds if name))
+        raise UsageError(
+            f"a group's rule must be one of {names}, but is {group['rule']!r}"
+        )
+    kind: Any = kinds[group["rule"]]
+    own = kind([{"params": []}]).defaults
+    own |= {name: defaults[name] for name in _INHERITED if name in defaults}
+    return {name: value for name, value in own.items() if name not in group}
+
+
+def with_kept_options(
+    old: dict[str, Any], saved: dict[str, Any], rule: str
+) -> dict[str, Any]:
+    """A saved group, with what a load leaves of the `old` one.
+
+    `rule` is that of the optimizer's class.
+    """
+    rule = old.get("rule", rule)
+    if saved.get("rule", rule) != rule:
+        raise UsageError(
+            f"a saved group has the rule {saved['rule']}, but the optimizer's "
+            f"has {rule}"
+        )
+    kept = (*_EXTRAS, "normuon_beta", "rule")
+    group = {name: old[name] for name in kept if name in old} | saved
+    group.pop("state_dtype", None)
+    return group | {k: v for k, v in old.items() if k == "state_dtype"}
+
+
 def params_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """The parameters, or references to them, group after group."""
     return [p for group in optimizer.param_groups for p in group["params"]]
@@ -324,10 +385,10 @@ def _restore(optimizer: Any, saved: StateDict) -> StateDict:
         # Checkpoints of older PyTorch versions lack the newer flags.
         flags = [name for name, value in old.items() if isinstance(value, bool)]
         group: dict[str, Any] = dict.fromkeys(flags, False)
-        group |= {name: old[name] for name in _EXTRAS if name in old} | new
+        group |= with_kept_options(old, new, optimizer._rule)
         if group.get("capturable"):  # says how it ran, not what it computed
             group["capturable"] = False
-        if optimizer._rule == "AdamW":
+        if group.get("rule", optimizer._rule) == "AdamW":
             group["decoupled_weight_decay"] = True
         groups.append(group)
         # A finished schedule can leave a negative rate that no step will use.

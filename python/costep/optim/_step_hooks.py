@@ -40,9 +40,29 @@ def _counts(optimizer: Any) -> bool:
     return any(grad is not None and grad.any() for grad in grads)
 
 
-def _before_step(optimizer: Any, *_: object) -> None:
-    if not _counts(optimizer):
-        return
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    if _counts(optimizer):
+        _announce(optimizer)
+    if not isinstance(optimizer, torch.optim.LBFGS):
+        return None
+    params = optimizer.param_groups[0]["params"]
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None or _parallel.wrapper_of(params) is None:
+        return None
+
+    # Its line search decides by the loss how many passes follow.
+    def agreeing() -> Any:
+        loss = closure()
+        if (wrapper := _parallel.wrapper_of(params)) is None:
+            return loss
+        if not torch.is_tensor(loss):
+            return wrapper.mean_loss(loss)
+        return loss.new_full(loss.shape, wrapper.mean_loss(loss.item()))
+
+    return (optimizer, agreeing), {}
+
+
+def _announce(optimizer: Any) -> None:
     groups = [group["params"] for group in optimizer.param_groups]
     if optimizer not in _notifiers:
         _notifiers[optimizer] = _parallel.StepNotifier()

@@ -13,7 +13,7 @@ from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep.optim import _fusing
 from costep.optim._functional import native_twin_of
-from costep.optim._optimizer import Optimizer, params_of
+from costep.optim._optimizer import Optimizer, own_defaults, params_of
 from costep.optim._scaling import handed_on, scaling_of
 from costep.optim._zero_by_tensor import ByTensor
 
@@ -57,6 +57,12 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
     ) -> None:
         if not isinstance(optimizer_class, type):
             raise TypeError(f"expected a class, but got {optimizer_class!r}")
+        if issubclass(optimizer_class, torch.optim.LBFGS):
+            raise UsageError(
+                "LBFGS searches along all parameters at once, so they cannot "
+                "be divided; use it without ZeroRedundancyOptimizer"
+            )
+        self._twin = native_twin_of(optimizer_class)
         super().__init__(params, defaults)
         Joinable.__init__(self)
         self.process_group = _groups.process_group(process_group)
@@ -65,8 +71,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         self.parameters_as_bucket_view = parameters_as_bucket_view
         self.optim: torch.optim.Optimizer
         self._parts: Optimizer | ByTensor
-        if twin := native_twin_of(optimizer_class):
-            ours = twin(self.param_groups, **defaults)
+        if self._twin:
+            ours = self._twin(self.param_groups, **defaults)
             self._parts = self.optim = ours
             self._create_state = ours._create_state
             self._joiner = _parallel.place_zero(
@@ -149,6 +155,9 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         if hasattr(self, "_parts"):
             self._parts.add_param_group(param_group)
         else:  # the base class is being built
+            if self._twin and "rule" in param_group:
+                empty = self._twin([{"params": []}], **self.defaults)
+                param_group |= own_defaults(param_group, empty.defaults)
             super().add_param_group(param_group)
 
     def consolidate_state_dict(self, to: int | None = 0) -> None:

@@ -38,16 +38,7 @@ std::string describe_diloco(std::int64_t period, const DiLoCoOptions& options) {
       "\ndensity ", options.density, "\nerror_decay ", options.error_decay,
       "\nthe outer rule ", outer.name());
   for (const auto& [name, option] : outer.options()) {
-    text += "\nthe outer " + name + " ";
-    text += std::visit(
-        []<class Value>(const Value& value) {
-          if constexpr (std::is_arithmetic_v<Value>) {
-            return c10::str(value);
-          } else {
-            return c10::str(value[0], ", ", value[1]);
-          }
-        },
-        option);
+    text += "\nthe outer " + name + " " + detail::text_of(option);
   }
   return text;
 }

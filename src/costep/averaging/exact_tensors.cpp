@@ -79,6 +79,11 @@ void average_exactly(OptimizerCore& core, bool with_moments, Average average) {
     require_local_update(core);
     core.for_each_param([&](const ParamGroup& group, std::size_t index,
                             const at::Tensor& param) {
+      if (with_moments && group.state_dtype == at::kChar) {
+        refuse(
+            "average_state cannot average a state in 8 bits; use a "
+            "state_dtype of bfloat16");
+      }
       const ParamState& state = core.states[index];
       weights.push_back(
           group.master_weights

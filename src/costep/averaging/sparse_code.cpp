@@ -42,7 +42,9 @@ at::Tensor SparseCode::encode(const at::Tensor& chunks) const {
       std::get<1>(chunks.abs().topk(kept_, 1, true, /*sorted=*/false)).sort(1));
   const at::Tensor values = chunks.gather(1, places);
   const at::Tensor sizes = values.abs();
-  const at::Tensor is_large = sizes.gt(sizes.mean(1, /*keepdim=*/true));
+  // Where too few values have changed, the smaller level is for the zeros.
+  const at::Tensor is_large =
+      sizes.gt(sizes.mean(1, /*keepdim=*/true).mul_(sizes.amin(1, true).ne(0)));
   const auto level = [&](const at::Tensor& members) {
     return sizes.mul(members).sum(1, true).div_(
         members.sum(1, true).clamp_min_(1));

@@ -22,12 +22,14 @@ struct Tasks {
   std::vector<Span> pieces;
   std::vector<std::size_t> starts{0};  // of each task in `pieces`, then the end
 
-  Tasks(Format format, std::span<const Span> spans) {
+  Tasks(Format format, std::span<const Span> spans,
+        const std::optional<Coding>& coding = {}) {
     std::int64_t filled = 0;
     for (const Span& span : spans) {
       for (std::int64_t at = 0; at < span.size; at += kGrain) {
-        pieces.push_back(
-            span.slice(format, at, std::min(span.size, at + kGrain)));
+        const std::int64_t end = std::min(span.size, at + kGrain);
+        pieces.push_back(coding ? coding->slice(span, format, at, end)
+                                : span.slice(format, at, end));
         filled += pieces.back().size;
         if (filled >= kGrain) {
           starts.push_back(pieces.size());
@@ -41,32 +43,36 @@ struct Tasks {
   }
 
   /// Calls `work(begin, end)` on ranges of pieces, in ATen's pool.
-  ///
-  /// at::parallel_for is inline and would run serially unless this library were
-  /// built with LibTorch's own OpenMP runtime. The C entry point is not.
   void run(c10::function_ref<void(std::size_t, std::size_t)> work) const {
-    auto body = [&](std::int64_t begin, std::int64_t end) {
-      work(starts[begin], starts[end]);
-    };
-    const auto call = [](std::int64_t begin, std::int64_t end, void* context) {
-      (*static_cast<decltype(body)*>(context))(begin, end);
-    };
-    if (torch_parallel_for(0, std::ssize(starts) - 1, 1, call, &body) !=
-        AOTI_TORCH_SUCCESS) {
-      throw std::runtime_error("ATen's thread pool failed to run a kernel");
-    }
+    in_parallel(std::ssize(starts) - 1,
+                [&](std::int64_t begin, std::int64_t end) {
+                  work(starts[begin], starts[end]);
+                });
   }
 };
 
 }  // namespace
 
-void share_out(Format format, std::span<const Span> spans,
+// at::parallel_for is inline and would run serially unless this library were
+// built with LibTorch's own OpenMP runtime. The C entry point is not.
+void in_parallel(std::int64_t count,
+                 c10::function_ref<void(std::int64_t, std::int64_t)> work) {
+  const auto call = [](std::int64_t begin, std::int64_t end, void* context) {
+    (*static_cast<decltype(work)*>(context))(begin, end);
+  };
+  if (torch_parallel_for(0, count, 1, call, &work) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("ATen's thread pool failed to run a kernel");
+  }
+}
+
+void share_out(Format format, const std::optional<Coding>& coding,
+               std::span<const Span> spans,
                c10::function_ref<void(std::span<const Span>)> work) {
   if (at::get_num_threads() == 1) {
     work(spans);
     return;
   }
-  const Tasks tasks(format, spans);
+  const Tasks tasks(format, spans, coding);
   tasks.run([&](std::size_t begin, std::size_t end) {
     work(std::span(tasks.pieces).subspan(begin, end - begin));
   });

@@ -8,8 +8,9 @@ namespace {
 
 const std::vector<AnyRule>& built_in_rules() {
   static const std::vector<AnyRule> rules{
-      Adadelta{}, Adagrad{}, Adam{},  Adamax{}, AdamW{},     NAdam{},
-      RAdam{},    RMSprop{}, Rprop{}, SGD{},    SparseAdam{}};
+      Adadelta{}, Adafactor{}, Adagrad{}, Adam{},      Adamax{},
+      AdamW{},    ASGD{},      Muon{},    NAdam{},     RAdam{},
+      RMSprop{},  Rprop{},     SGD{},     SparseAdam{}};
   return rules;
 }
 

@@ -110,6 +110,9 @@ std::vector<at::Tensor> params_of(std::span<const ParamGroup> groups) {
 
 StepResult OptimizerCore::step(const StepOptions& options) {
   const std::scoped_lock lock(mutex);
+  if (placement) {
+    refuse_differentiable(groups);
+  }
   notifier.before_step(states.size(), [&] { return params_of(groups); });
   StepResult result =
       placement ? placement->step(*this, options) : plan().run(options);
@@ -200,16 +203,34 @@ void OptimizerCore::place(std::shared_ptr<Placement> next) {
   if (placement) {
     refuse("this optimizer is already ", placement->description());
   }
+  refuse_differentiable(groups);
   placement = std::move(next);
+}
+
+void check_shapes(std::span<const ParamGroup> groups) {
+  for_each_param(groups, [](const ParamGroup& group, std::size_t index,
+                            const at::Tensor& param) {
+    if (param.defined() && group.rule.erased().is_whole) {
+      check_shape(group.rule.erased(), param.sizes(), index);
+    }
+  });
+}
+
+void refuse_differentiable(std::span<const ParamGroup> groups) {
+  if (std::ranges::any_of(groups, &ParamGroup::differentiable)) {
+    refuse(
+        "an optimizer with differentiable=True cannot be fused, sharded or "
+        "applied in backward");
+  }
 }
 
 void check_groups(std::span<const ParamGroup> groups) {
   std::unordered_map<const void*, std::size_t> seen;
   for (const ParamGroup& group : groups) {
-    check_max_grad_norm(group.max_grad_norm);
+    check_options(group);
     for (const at::Tensor& param : group.params) {
       const std::size_t index = seen.size();
-      check_param(param, index);
+      check_param(param, index, group.differentiable);
       const auto [first, added] =
           seen.emplace(param.unsafeGetTensorImpl(), index);
       if (!added) {

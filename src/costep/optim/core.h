@@ -94,4 +94,10 @@ struct OptimizerCore {
 /// Refuses groups that cannot be those of one optimizer.
 void check_groups(std::span<const ParamGroup> groups);
 
+/// Refuses parameters whose shapes their rules cannot take.
+void check_shapes(std::span<const ParamGroup> groups);
+
+/// Refuses groups that only a plain step() can update.
+void refuse_differentiable(std::span<const ParamGroup> groups);
+
 }  // namespace costep::detail

@@ -121,21 +121,21 @@ at::Tensor staged(const at::Tensor& tensor) {
 }
 
 void update_staged(const Kernels& kernels, const ErasedRule& rule,
-                   const Tensors& tensors, const Progress& now, double scale) {
-  for_each_slab(in_memory_order(tensors, tensors[1]), [&](const Tensors& slab) {
-    Tensors dense = map(slab, staged);
-    dense[0] = dense[0].to(dense[1].scalar_type());
-    const ParamState state = state_in(dense, rule);
-    const kernels::Span span = *as_span({dense[1], dense[0], rule, state}, now);
-    rule.update(kernels.isa,
-                *format_of(dense[1].scalar_type(), state.master.defined()),
-                scale, {&span, 1});
-    for (std::size_t i = 1; i < slab.size(); ++i) {
-      if (!slab[i].is_same(dense[i])) {
-        slab[i].copy_(dense[i]);
-      }
+                   const Tensors& tensors, const Rounding& rounding,
+                   const Progress& now, double scale) {
+  Tensors dense = map(tensors, staged);
+  dense[0] = dense[0].to(dense[1].scalar_type());
+  const ParamState state = state_in(dense, rule);
+  const kernels::Span span =
+      *as_span({dense[1], dense[0], rule, state, rounding}, now);
+  update_spans(kernels, rule,
+               *format_of(dense[1].scalar_type(), state.master.defined()),
+               rounding.coding, scale, {&span, 1});
+  for (std::size_t i = 1; i < tensors.size(); ++i) {
+    if (!tensors[i].is_same(dense[i])) {
+      tensors[i].copy_(dense[i]);
     }
-  });
+  }
 }
 
 /// The real numbers in `tensor`, in the precision that rules compute in.
@@ -145,59 +145,66 @@ at::Tensor widened(const at::Tensor& tensor) {
   return real.to(at::toOpMathType(real.scalar_type()));
 }
 
-void store(const at::Tensor& tensor, const TensorNumber& number) {
-  const at::Tensor value(number.tensor());
+/// `number` as a tensor like `param`, in the precision that rules compute in.
+at::Tensor result_in(const TensorNumber& number, const at::Tensor& param) {
+  at::Tensor value(number.tensor());
   if (!value.defined()) {
-    const double x = number.constant();
-    tensor.fill_(tensor.is_complex() ? at::Scalar(c10::complex(x, x)) : x);
-  } else {
-    tensor.copy_(tensor.is_complex() ? at::view_as_complex(value.contiguous())
-                                     : value);
+    value = widened(param.detach()).clone().fill_(number.constant());
   }
+  return param.is_complex() ? at::view_as_complex(value.contiguous()) : value;
 }
 
-void update_in_aten(const ErasedRule& rule, const Tensors& tensors,
+void update_in_aten(const Kernels& kernels, const ErasedRule& rule,
+                    const Tensors& tensors, const Rounding& rounding,
                     const Progress& now, double scale) {
   const at::Tensor& param = tensors[1];
   const ParamState state = state_in(tensors, rule);
-  // As in the kernels, a parameter that was assigned wins over its master copy.
-  TensorNumber value(
-      widened(state.master.defined()
-                  ? state.master.where(
-                        state.master.to(param.scalar_type()).eq(param), param)
-                  : param));
+  const at::ScalarType wide = at::toOpMathType(param.scalar_type());
+  // Copies, so that no store below changes a value that awaits its own, or that
+  // autograd has saved.
+  const at::Tensor weights = widened(exact_values(param, state));
+  TensorNumber value(c10::GradMode::is_enabled() ? weights.clone() : weights);
   std::array<TensorNumber, kMaxSlots> slots;
   for (int k = 0; k < kMaxSlots; ++k) {
     if (state.slots[k].defined()) {
-      // A copy, so that no store below changes a value that awaits its own.
-      slots[k] = TensorNumber(widened(state.slots[k]).clone());
+      slots[k] = TensorNumber(
+          widened(decoded(kernels, state.slots[k], rule.slots[k], param.sizes())
+                      .to(wide, /*non_blocking=*/false, /*copy=*/true)));
     }
   }
-  const at::Tensor grad = tensors[0].to(at::toOpMathType(param.scalar_type()));
-  rule.update(now, value, TensorNumber(widened(grad).mul(scale)), slots.data());
+  rule.update(now, value, TensorNumber(widened(tensors[0].to(wide)).mul(scale)),
+              slots.data());
   for (int k = 0; k < kMaxSlots; ++k) {
     if (state.slots[k].defined()) {
-      store(state.slots[k], slots[k]);
+      rounding.store_slot(kernels, k, state.slots[k],
+                          result_in(slots[k], param));
     }
   }
   if (state.master.defined()) {
-    store(state.master, value);
+    state.master.copy_(result_in(value, param));
   }
-  store(param, value);
+  rounding.store_param(kernels, param, result_in(value, param));
 }
 
 void update_dense(const Kernels& kernels, const ErasedRule& rule,
-                  const Tensors& tensors, const Progress& now, double scale) {
+                  const Tensors& tensors, const Rounding& rounding,
+                  const Progress& now, double scale) {
   // The kernels read a gradient in its parameter's dtype. Rounding it to half
   // precision would lose what a wider `grad_dtype` is for.
   const at::ScalarType dtype = tensors[1].scalar_type();
   const bool has_kernel =
-      tensors[0].scalar_type() == dtype || at::toOpMathType(dtype) == dtype;
-  if (!kernels.aten && has_kernel &&
-      std::ranges::all_of(tensors, is_stageable)) {
-    update_staged(kernels, rule, tensors, now, scale);
+      (tensors[0].scalar_type() == dtype || at::toOpMathType(dtype) == dtype) &&
+      (!rounding.coding || dtype != at::kDouble);
+  const auto staged_update = [&](const Tensors& part) {
+    update_staged(kernels, rule, part, rounding, now, scale);
+  };
+  if (kernels.aten || !has_kernel ||
+      !std::ranges::all_of(tensors, is_stageable)) {
+    update_in_aten(kernels, rule, tensors, rounding, now, scale);
+  } else if (rounding.coding) {  // which counts positions in row-major order
+    staged_update(tensors);
   } else {
-    update_in_aten(rule, tensors, now, scale);
+    for_each_slab(in_memory_order(tensors, tensors[1]), staged_update);
   }
 }
 
@@ -235,7 +242,11 @@ std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master) {
 
 std::optional<kernels::Span> as_span(const UpdateOperands& operands,
                                      const Progress& now) {
-  const auto& [param, grad, rule, state] = operands;
+  const auto& [param, grad, rule, state, rounding] = operands;
+  if (rounding.coding &&
+      (!param.is_contiguous() || param.scalar_type() == at::kDouble)) {
+    return std::nullopt;
+  }
   if (!param.is_non_overlapping_and_dense() || grad.dtype() != param.dtype() ||
       !lies_like(grad, param)) {
     return std::nullopt;
@@ -243,7 +254,9 @@ std::optional<kernels::Span> as_span(const UpdateOperands& operands,
   kernels::Span span{.size = param.numel() * (param.is_complex() ? 2 : 1),
                      .param = address_of(param),
                      .grad = address_of(grad),
-                     .progress = now};
+                     .progress = now,
+                     .position = rounding.dither.position,
+                     .key = rounding.dither.key};
   for (int k = 0; k < kMaxSlots; ++k) {
     if (rule.slots[k].used) {
       if (!lies_like(state.slots[k], param)) {
@@ -261,12 +274,42 @@ std::optional<kernels::Span> as_span(const UpdateOperands& operands,
   return span;
 }
 
+at::Tensor exact_values(const at::Tensor& param, const ParamState& state) {
+  return state.master.defined()
+             ? state.master.where(
+                   state.master.to(param.scalar_type()).eq(param), param)
+             : param;
+}
+
+void update_spans(const Kernels& kernels, const ErasedRule& rule,
+                  kernels::Format format,
+                  const std::optional<kernels::Coding>& coding, double scale,
+                  std::span<const kernels::Span> spans) {
+  if (!coding) {
+    rule.update(kernels.isa, format, scale, spans);
+    return;
+  }
+  for (const kernels::Span& span : spans) {
+    kernels::update_coded(kernels.isa, format, *coding, span,
+                          [&](kernels::Format wide, const kernels::Span& tile) {
+                            rule.update(kernels.isa, wide, scale, {&tile, 1});
+                          });
+  }
+}
+
+void update_differentiably(const Kernels& kernels,
+                           const UpdateOperands& operands, const Progress& now,
+                           double scale) {
+  const c10::AutoGradMode under_autograd(true);
+  update_in_aten(kernels, operands.rule, flatten(operands), {}, now, scale);
+}
+
 void update_any(const Kernels& kernels, const UpdateOperands& operands,
                 const Progress& now, double scale) {
   const c10::NoGradGuard no_grad;
   const Tensors whole = flatten(operands);
   if (!operands.grad.is_sparse()) {
-    update_dense(kernels, operands.rule, whole, now, scale);
+    update_dense(kernels, operands.rule, whole, operands.rounding, now, scale);
     return;
   }
   c10::List<std::optional<at::Tensor>> where;
@@ -276,7 +319,7 @@ void update_any(const Kernels& kernels, const UpdateOperands& operands,
   const Tensors rows = map(whole, [&](const at::Tensor& tensor) {
     return tensor.is_sparse() ? tensor._values() : tensor.index(where);
   });
-  update_dense(kernels, operands.rule, rows, now, scale);
+  update_dense(kernels, operands.rule, rows, operands.rounding, now, scale);
   for (std::size_t i = 1; i < whole.size(); ++i) {
     whole[i].index_put_(where, rows[i]);
   }

@@ -2,38 +2,23 @@
 
 #include <optional>
 
-#include "costep/optim/gpu_step.h"
 #include "costep/optim/param_state.h"
+#include "costep/optim/rounding.h"
 
 namespace costep::detail {
 
-/// Which code updates an optimizer's tensors; see COSTEP_ISA and
-/// COSTEP_GPU_KERNELS.
-struct Kernels {
-  kernels::Isa isa = kernels::choose_isa();
-  bool aten = kernels::aten_requested();
-  bool gpu = kernels::gpu::requested();
-
-  /// The last step, if it did not wait. Copies of this object share it.
-  std::shared_ptr<std::shared_ptr<PendingStep>> last =
-      std::make_shared<std::shared_ptr<PendingStep>>();
-
-  /// Makes the step counts true. Call it before reading them outside a Step.
-  void settle() const {
-    if (*last) {
-      (*last)->settle();
-      last->reset();
-    }
-  }
-};
-
-/// The tensors of one update, all of one shape.
+/// The tensors of one update.
 struct UpdateOperands {
   const at::Tensor& param;
   const at::Tensor& grad;
   const ErasedRule& rule;
   const ParamState& state;
+  Rounding rounding = {};
 };
+
+/// The master weights if there are any, or else `param`. As in the kernels, an
+/// element of `param` that was assigned wins over its master.
+at::Tensor exact_values(const at::Tensor& param, const ParamState& state);
 
 /// How the kernels see a parameter of `dtype`, if they can update it.
 std::optional<kernels::Format> format_of(c10::ScalarType dtype, bool master);
@@ -47,6 +32,17 @@ std::optional<kernels::Span> as_span(const UpdateOperands& operands,
 /// coalesced, and only the rows that it names are updated.
 void update_any(const Kernels& kernels, const UpdateOperands& operands,
                 const Progress& now, double scale);
+
+/// Updates dense operands under autograd.
+void update_differentiably(const Kernels& kernels,
+                           const UpdateOperands& operands, const Progress& now,
+                           double scale);
+
+/// The fused update of spans on the CPU, on the calling thread.
+void update_spans(const Kernels& kernels, const ErasedRule& rule,
+                  kernels::Format format,
+                  const std::optional<kernels::Coding>& coding, double scale,
+                  std::span<const kernels::Span> spans);
 
 /// The squared norm of `scale` times gradients that update_any() takes.
 double squared_norm_any(const Kernels& kernels, at::TensorList grads,

@@ -21,12 +21,12 @@ ParamGroup& group_at(detail::OptimizerCore& core, std::size_t group) {
 
 Optimizer::Optimizer(std::vector<at::Tensor> params, AnyRule rule,
                      const OptimizerOptions& options)
-    : Optimizer(std::vector<ParamGroup>{{std::move(params), std::move(rule),
-                                         options.max_grad_norm,
-                                         options.master_weights}}) {}
+    : Optimizer(
+          std::vector{options.group(std::move(params), std::move(rule))}) {}
 
 Optimizer::Optimizer(std::vector<ParamGroup> groups)
     : core_(std::make_shared<detail::OptimizerCore>()) {
+  detail::check_shapes(groups);
   core_->set_groups(std::move(groups));
 }
 
@@ -94,6 +94,7 @@ void Optimizer::add_param_group(ParamGroup group) {
   const std::scoped_lock lock(core()->mutex);
   std::vector<ParamGroup> groups = core_->groups;
   groups.push_back(std::move(group));
+  detail::check_shapes(groups);
   core_->set_groups(std::move(groups));
 }
 
@@ -165,7 +166,9 @@ void Optimizer::load_state_dict(const OptimizerState& saved) {
                      from.params.size(), " parameters, but the optimizer's is ",
                      group.rule.name(), " over ", group.params.size());
     }
-    group.set_options(from.options);
+    OptionMap options = from.options;
+    options.erase("state_dtype");
+    group.set_options(options);
     for (std::size_t i = 0; i < group.params.size(); ++i) {
       states.push_back(detail::ParamState::restored(
           group, group.params[i], from.params[i], states.size()));

@@ -15,12 +15,9 @@ namespace costep::detail {
 
 struct OptimizerCore;
 
-/// The part of a parameter whose state one rank keeps: the elements from
-/// `begin` to `end`, in the order of memory of a tensor with `strides`.
+/// The part of a parameter whose state one rank keeps.
 struct StateShard {
-  std::int64_t begin;
-  std::int64_t end;
-  std::vector<std::int64_t> strides;
+  Run run;
   ParamState state;  ///< shares the live tensors, which have one dimension
 };
 

@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "costep/detail/kernels/types.h"
 #include "costep/error.h"
 #include "costep/kernels/driver.h"
 #include "costep/optim/gradients.h"
 #include "costep/optim/inspect.h"
+#include "costep/optim/whole/update.h"
 
 namespace costep::detail {
 namespace {
@@ -31,6 +33,39 @@ namespace {
       is_capturing(stream.native_handle(), &status) == 0 && status != 0) {
     refuse("a CUDA graph cannot capture a step; call step() outside the graph");
   }
+}
+
+/// Refuses what whole-tensor rules, coded state and autograd cannot take.
+[[gnu::noinline]] void check_unusual(const ParamGroup& group, std::size_t index,
+                                     const at::Tensor& param,
+                                     const at::Tensor& grad, const Run* run) {
+  const ErasedRule& rule = group.rule.erased();
+  if (rule.is_whole) {
+    check_shape(rule, run != nullptr ? run->sizes : param.sizes(), index);
+  }
+  const bool is_subclass = param.key_set().has(c10::DispatchKey::Python);
+  if ((rule.is_whole || may_dither(group)) &&
+      (is_subclass || param.is_complex())) {
+    refuse(rule.is_whole ? rule.name : "state_dtype or stochastic_rounding",
+           " does not support ",
+           is_subclass ? "subclasses such as DTensor" : "complex parameters",
+           ", and parameter ", index, " is one");
+  }
+  if (group.differentiable && param.is_leaf() && param.requires_grad()) {
+    refuse("with differentiable=True autograd cannot update parameter ", index,
+           " in place, since it is a leaf; give the optimizer a clone of it");
+  }
+  if (group.differentiable && grad.layout() != at::kStrided) {
+    refuse("with differentiable=True gradients must be dense, but that of ",
+           "parameter ", index, " is not");
+  }
+}
+
+/// The dtype of the parameters that have `format`, if they are real.
+at::ScalarType dtype_of(kernels::Format format) {
+  return kernels::with_types(format, []<class P, class S>(P, S) {
+    return c10::CppTypeToScalarType<P>::value;
+  });
 }
 
 kernels::Scaling scaling_of(const ParamGroup& group) {
@@ -104,7 +139,7 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
                                           std::size_t index,
                                           const at::Tensor& param,
                                           const at::Tensor& grad,
-                                          ParamState& state) {
+                                          ParamState& state, const Run* run) {
   const ErasedRule& rule = group.rule.erased();
   check_gradient(rule.name, index, param, grad);
   const auto format = format_of(param.scalar_type(), group.master_weights);
@@ -112,20 +147,29 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
     refuse(rule.name, ": parameter ", index, " is ", param.scalar_type(),
            ", but must be float16, bfloat16, float32, float64 or complex");
   }
+  if (rule.is_whole || may_dither(group) || group.differentiable) {
+    check_unusual(group, index, param, grad, run);
+  }
   Entry entry{&group, &param, usable_gradient(rule, index, grad),
-              &state, &state, {}};
-  if (!state.fits(group, param)) {
-    entry.next = &renewed_.emplace_front(state.completed(group, param, index));
+              &state, &state, {},
+              {},     run,    index};
+  if (!state.fits(group, param, run)) {
+    entry.next =
+        &renewed_.emplace_front(state.completed(group, param, index, run));
     for (int k = 0; k < kMaxSlots; ++k) {
-      entry.now.fresh |= rule.slots[k].used && !state.slots[k].defined();
+      entry.now.fresh |=
+          entry.next->slots[k].defined() && !state.slots[k].defined();
     }
   }
-  if (rule.counts_steps) {
+  if (counts_steps(group)) {
     entry.now.step = number_in(entry.next->step) + 1;
   }
-  if (rule.scalar_name != nullptr) {
-    entry.now.scalar = static_cast<float>(
-        rule.advance(number_in(entry.next->scalar), entry.now.step));
+  if (rule.scalar_names[0] != nullptr) {
+    for (int i = 0; i < 2 && rule.scalar_names[i] != nullptr; ++i) {
+      entry.now.carried[i] = number_in(entry.next->scalars[i]);
+    }
+    entry.scalars = rule.advance(entry.now.carried, entry.now.step);
+    entry.now.scalar = entry.scalars[0];
   }
 
   if (const auto span = span_for(entry)) {
@@ -139,22 +183,37 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
   entries_.push_back(std::move(entry));
 }
 
+UpdateOperands Step::Entry::operands() const {
+  UpdateOperands all{*param, grad, group->rule.erased(), *next};
+  if (may_dither(*group)) {
+    const auto step = static_cast<std::int64_t>(std::min(now.step, 0x1p62));
+    all.rounding = {
+        coding_of(*group, param->scalar_type()),
+        {static_cast<std::uint32_t>(run != nullptr ? run->begin : 0),
+         kernels::scramble(
+             kernels::scramble(static_cast<std::uint32_t>(index)) +
+             static_cast<std::uint32_t>(step))}};
+  }
+  return all;
+}
+
 std::optional<kernels::Span> Step::span_for(const Entry& entry) {
   const ErasedRule& rule = entry.group->rule.erased();
   const at::Tensor& param = *entry.param;
-  const UpdateOperands operands{param, entry.grad, rule, *entry.next};
+  const bool has_kernel = !rule.is_whole && !entry.group->differentiable;
   if (is_plain(param)) {
-    return kernels_.aten ? std::nullopt : as_span(operands, entry.now);
+    return kernels_.aten || !has_kernel ? std::nullopt
+                                        : as_span(entry.operands(), entry.now);
   }
   if (entries_.empty() || entries_.back().param->is_cpu()) {
     refuse_capture(param.device());
   }
-  if (!kernels_.gpu || !is_plain_on_gpu(param) ||
+  if (!kernels_.gpu || !has_kernel || !is_plain_on_gpu(param) ||
       (&rule != known_on_gpu_ && !has_gpu_kernel(rule, param.device()))) {
     return std::nullopt;
   }
   known_on_gpu_ = &rule;
-  return as_span(operands, entry.now);
+  return as_span(entry.operands(), entry.now);
 }
 
 SquaredNorms Step::measure(double scale, Measured measured) const {
@@ -223,11 +282,11 @@ StepResult Step::run_on_gpu(c10::Device device, const StepOptions& options) {
           {tensor, number_in(tensor), static_cast<float>(after)});
     };
     const Entry& entry = entries_[i];
-    if (entry.group->rule.erased().counts_steps) {
+    if (counts_steps(*entry.group)) {
       remember(entry.state->step, entry.now.step);
     }
-    if (entry.group->rule.erased().scalar_name != nullptr) {
-      remember(entry.state->scalar, entry.now.scalar);
+    for (int k = 0; k < 2 && entry.state->scalars[k].defined(); ++k) {
+      remember(entry.state->scalars[k], entry.scalars[k]);
     }
   }
   commit();
@@ -238,24 +297,37 @@ StepResult Step::run_on_gpu(c10::Device device, const StepOptions& options) {
 void Step::update(const kernels::Verdict& verdict,
                   const kernels::Verdict* on_device) const {
   // These allocate and so can fail; they go first, while little has changed.
+  std::vector<WholeUpdate> wholes;
   for (const std::size_t i : unbatched_) {
     const Entry& entry = entries_[i];
-    update_any(
-        kernels_,
-        {*entry.param, entry.grad, entry.group->rule.erased(), *entry.next},
-        entry.now, scaling_of(*entry.group).factor(verdict));
+    const double scale = scaling_of(*entry.group).factor(verdict);
+    if (entry.group->rule.erased().is_whole) {
+      wholes.push_back(
+          {entry.operands(),
+           entry.run != nullptr ? entry.run->sizes : entry.param->sizes(),
+           entry.now, scale});
+    } else if (entry.group->differentiable) {
+      update_differentiably(kernels_, entry.operands(), entry.now, scale);
+    } else {
+      update_any(kernels_, entry.operands(), entry.now, scale);
+    }
+  }
+  if (!wholes.empty()) {
+    update_whole(kernels_, wholes);
   }
   const auto launch = [&](const Batch& batch) {
     const kernels::Scaling scaling = scaling_of(*batch.group);
+    const auto coding = coding_of(*batch.group, dtype_of(batch.format));
     if (!batch.device.is_cpu()) {
-      update_on_gpu(batch, {scaling, verdict, on_device});
+      update_on_gpu(batch, {scaling, verdict, on_device, coding});
       return;
     }
-    kernels::share_out(
-        batch.format, batch.spans, [&](std::span<const kernels::Span> share) {
-          batch.group->rule.erased().update(kernels_.isa, batch.format,
-                                            scaling.factor(verdict), share);
-        });
+    kernels::share_out(batch.format, coding, batch.spans,
+                       [&](std::span<const kernels::Span> share) {
+                         update_spans(kernels_, batch.group->rule.erased(),
+                                      batch.format, coding,
+                                      scaling.factor(verdict), share);
+                       });
   };
   for (const Batch& batch : batches_) {
     const bool serial = batch.device.is_cpu() && at::get_num_threads() == 1;
@@ -276,11 +348,11 @@ void Step::update(const kernels::Verdict& verdict,
       *entry.state = std::move(*entry.next);
     }
     const ErasedRule& rule = entry.group->rule.erased();
-    if (rule.counts_steps) {
+    if (counts_steps(*entry.group)) {
       number_in(entry.state->step) = static_cast<float>(entry.now.step);
     }
-    if (rule.scalar_name != nullptr) {
-      number_in(entry.state->scalar) = static_cast<float>(entry.now.scalar);
+    for (int i = 0; i < 2 && rule.scalar_names[i] != nullptr; ++i) {
+      number_in(entry.state->scalars[i]) = entry.scalars[i];
     }
     // The kernels' writes bypass autograd, which must learn that what a graph
     // has saved is gone.

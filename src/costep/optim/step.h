@@ -16,9 +16,10 @@ class Step {
  public:
   explicit Step(const Kernels& kernels, std::size_t capacity = 0);
 
-  /// Includes parameter number `index`. All but `grad` must outlive this step.
+  /// Includes parameter number `index`, or the `run` of it that `param` is. All
+  /// but `grad` must outlive this step.
   void add(const ParamGroup& group, std::size_t index, const at::Tensor& param,
-           const at::Tensor& grad, ParamState& state);
+           const at::Tensor& grad, ParamState& state, const Run* run = nullptr);
 
   /// The norms of `scale` times the gradients.
   SquaredNorms measure(double scale, Measured measured) const;
@@ -37,6 +38,11 @@ class Step {
     ParamState* state;
     ParamState* next;  // `state`, or what replaces it when the step succeeds
     Progress now;
+    Scalars scalars;  // as this step leaves them
+    const Run* run;
+    std::size_t index;
+
+    UpdateOperands operands() const;
   };
 
   std::optional<kernels::Span> span_for(const Entry& entry);

@@ -17,7 +17,11 @@ void Registry::add(std::string name, Handler handler) {
 
 void Registry::add_rule(const AnyRule& rule, int members) {
   for (const auto& [name, value] : rule.options()) {
-    members -= std::holds_alternative<std::array<double, 2>>(value) ? 2 : 1;
+    if (const auto* tuple = std::get_if<OptionTuple>(&value)) {
+      members -= static_cast<int>(tuple->size());
+    } else {
+      members -= std::holds_alternative<std::array<double, 2>>(value) ? 2 : 1;
+    }
   }
   if (members > 0) {
     refuse("the rule '", rule.name(),

@@ -26,15 +26,18 @@ struct Reach {
   }
 
   std::vector<Span> spans(Format format, std::span<const Span> given,
-                          bool updated) const {
+                          bool updated,
+                          const std::optional<Coding>& coding = {}) const {
     std::vector<Span> spans(given.begin(), given.end());
     for (Span& span : spans) {
       span.grad = (*this)(span.grad, span.size * param_bytes(format));
       const std::int64_t size = updated ? span.size : 0;
       span.param = (*this)(span.param, size * param_bytes(format));
       span.master = (*this)(span.master, size * state_bytes(format));
-      for (void*& slot : span.slots) {
-        slot = (*this)(slot, size * state_bytes(format));
+      for (int k = 0; k < kMaxSlots; ++k) {
+        span.slots[k] =
+            (*this)(span.slots[k], coding ? coding->slots[k].bytes(size)
+                                          : size * state_bytes(format));
       }
     }
     return spans;
@@ -52,8 +55,9 @@ class Simulated final : public Runtime {
               std::span<const Span> spans) const override {
     const Reach reach{queue};
     kernels_.update(queue, type, rule, format,
-                    {orders.scaling, orders.verdict, reach(orders.on_device)},
-                    reach.spans(format, spans, true));
+                    {orders.scaling, orders.verdict, reach(orders.on_device),
+                     orders.coding},
+                    reach.spans(format, spans, true, orders.coding));
   }
 
   void sum_squares(Queue queue, Format format, const Terms& terms,

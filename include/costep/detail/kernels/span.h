@@ -50,10 +50,16 @@ struct Span {
   float* master = nullptr;
   Progress progress;
 
+  /// For stochastic rounding: where the span starts in its tensor, and a number
+  /// that depends on the parameter and the step.
+  std::uint32_t position = 0;
+  std::uint32_t key = 0;
+
   /// Elements [begin, end) of this span.
   Span slice(Format format, std::int64_t begin, std::int64_t end) const {
     Span part = *this;
     part.size = end - begin;
+    part.position += static_cast<std::uint32_t>(begin);
     part.param = displace(param, begin * param_bytes(format));
     part.grad = displace(grad, begin * param_bytes(format));
     for (void*& slot : part.slots) {

@@ -30,6 +30,10 @@
 #define COSTEP_UNCONTRACTED __attribute__((optimize("fp-contract=off")))
 #endif
 
+#define COSTEP_AVX2 __attribute__((target("avx2,f16c")))
+#define COSTEP_AVX512 \
+  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+
 namespace costep::kernels {
 
 /// How far ahead of its loads the update asks for memory.
@@ -75,7 +79,7 @@ inline void store_halves(c10::Half* to, Floats x) {
 #ifdef __x86_64__
 
 namespace avx2 {
-#define COSTEP_TARGET __attribute__((target("avx2,f16c")))
+#define COSTEP_TARGET COSTEP_AVX2
 
 inline constexpr int kBytes = 32;
 using Floats [[gnu::vector_size(kBytes)]] = float;
@@ -120,8 +124,7 @@ COSTEP_TARGET inline Words round_even_odd(const Floats& even,
 }  // namespace avx2
 
 namespace avx512 {
-#define COSTEP_TARGET \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define COSTEP_TARGET COSTEP_AVX512
 
 inline constexpr int kBytes = 64;
 using Floats [[gnu::vector_size(kBytes)]] = float;

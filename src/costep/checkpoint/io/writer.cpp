@@ -42,7 +42,8 @@ class Output {
       if (buffer_.size() == kChunkBytes) {
         file_.write(buffer_);
         buffer_.clear();
-        if ((written_ += kChunkBytes) % kStretch == 0) {
+        written_ += kChunkBytes;
+        if (written_ % kStretch == 0) {
           file_.start_sync(written_ - kStretch, kStretch);
         }
       }

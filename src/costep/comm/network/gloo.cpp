@@ -39,6 +39,8 @@ class Store {
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include <csignal>
+
 #include "costep/base/environment.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
@@ -73,6 +75,19 @@ class AddressBook final : public c10d::HashStore {
   }
 };
 
+/// Gloo writes to its sockets from any thread, and without MSG_NOSIGNAL. So a
+/// peer that has left would end this process, where it should cause an error.
+/// Unlike SIG_IGN, a handler is not passed on to other programs.
+void survive_broken_pipes() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) == 0 &&
+      action.sa_handler == SIG_DFL) {
+    action.sa_handler = [](int) {};
+    action.sa_flags = SA_RESTART;
+    sigaction(SIGPIPE, &action, nullptr);
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
@@ -80,6 +95,7 @@ std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              const std::string& address,
                                              std::chrono::milliseconds timeout,
                                              Deadline& deadline) {
+  survive_broken_pipes();
   const auto book = c10::make_intrusive<AddressBook>();
   book->exchange = [&, round = 0](const std::string& own) mutable {
     return store.exchange(std::to_string(round++), rank, size, own, deadline);

@@ -6,6 +6,7 @@
 #include "costep/rules/adagrad.h"
 #include "costep/rules/adam.h"
 #include "costep/rules/adamax.h"
+#include "costep/rules/asgd.h"
 #include "costep/rules/nadam.h"
 #include "costep/rules/radam.h"
 #include "costep/rules/rmsprop.h"
@@ -46,9 +47,9 @@ class RuntimeOf final : public Runtime {
   }
 };
 
-/// Every built-in rule that takes dense gradients.
+/// Every built-in rule that works on single elements of dense gradients.
 template <class Launch>
-using BuiltIn = RuntimeOf<Launch, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam,
-                          RAdam, RMSprop, Rprop, SGD>;
+using BuiltIn = RuntimeOf<Launch, Adadelta, Adagrad, Adam, Adamax, AdamW, ASGD,
+                          NAdam, RAdam, RMSprop, Rprop, SGD>;
 
 }  // namespace costep::kernels::gpu

@@ -23,6 +23,11 @@ struct CudaBlock {
     __shared__ double numbers[kThreads];
     return numbers;
   }
+
+  COSTEP_DEVICE std::uint32_t* words() const {
+    __shared__ std::uint32_t numbers[kWords];
+    return numbers;
+  }
 };
 
 // Without __grid_constant__ each thread would copy the table that it indexes.

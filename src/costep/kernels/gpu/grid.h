@@ -4,7 +4,8 @@
 //
 // A *kernel* is a value with `operator()(block)`, where `block.index()` numbers
 // the block, `block.threads(f)` runs `f(thread)` for each of its kThreads
-// threads and waits for them all, and `block.shared()` has a double for each.
+// threads and waits for them all, `block.shared()` has a double for each, and
+// `block.words()` has kWords integers that they share.
 // A GPU runs the threads side by side, and a test runs them in a loop.
 
 #include <array>
@@ -25,6 +26,7 @@
 namespace costep::kernels::gpu {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWords = 5 * kThreads;
 
 /// The elements that one instruction loads or stores.
 template <class S, int kCount>
@@ -54,6 +56,8 @@ struct Task {
   void* grad;
   std::array<void*, kMaxSlots> slots;
   void* master;
+  std::uint32_t position;
+  std::uint32_t key;
 };
 
 /// The elements of one task that one block works on.
@@ -128,9 +132,10 @@ void for_each_table(Table& table, std::span<const Span> spans,
       continue;
     }
     table.first_blocks[table.count] = table.blocks;
-    table.tasks[table.count] = {span.size, span.param,
-                                const_cast<void*>(span.grad), span.slots,
-                                span.master};
+    table.tasks[table.count] = {
+        span.size,  span.param,  const_cast<void*>(span.grad),
+        span.slots, span.master, span.position,
+        span.key};
     table.blocks += static_cast<int>(blocks_for(span, table.chunk_size));
     if (++table.count == Table::kCapacity) {
       flush();

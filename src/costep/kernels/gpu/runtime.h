@@ -3,11 +3,12 @@
 // The interface to the GPU kernels. They lie in a library of their own,
 // libcostep_cuda.so, so that nothing else needs nvcc or a driver.
 
+#include <optional>
 #include <span>
 #include <string_view>
 #include <typeinfo>
 
-#include "costep/detail/kernels/span.h"
+#include "costep/kernels/coding/coding.h"
 #include "costep/kernels/verdict.h"
 
 namespace costep::kernels::gpu {
@@ -19,11 +20,12 @@ struct Queue {
 };
 
 /// How an update scales its gradients: by the verdict `on_device` if there is
-/// one, and otherwise by `verdict`.
+/// one, and otherwise by `verdict`. With a `coding`, it also follows that.
 struct Orders {
   Scaling scaling;
   Verdict verdict;
   const Verdict* on_device = nullptr;
+  std::optional<Coding> coding = std::nullopt;
 };
 
 /// Partial sums of squares: those of the groups that clip, then the others.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "costep/detail/kernels/types.h"
+#include "costep/kernels/gpu/coded.h"
 #include "costep/kernels/gpu/grid.h"
 #include "costep/kernels/gpu/runtime.h"
 #include "costep/kernels/scalar.h"
@@ -120,16 +121,23 @@ void update(const Rule& rule, Format format, const Orders& orders,
       stages.push_back(span.progress);
     }
   }
-  with_types(format, [&]<class P, class S>(P, S) {
-    using Update = Rule::template Update<Compute<P>>;
-    for (const Progress& now : stages) {
-      UpdateKernel<P, S, kSlots, Update> kernel{Update(rule, now), orders};
+  for (const Progress& now : stages) {
+    const auto run = [&](auto kernel) {
       for_each_table(
           kernel.table, spans,
           [&](const Span& span) { return span.progress == now; },
           [&] { launch(kernel, kernel.table.blocks); });
+    };
+    if (orders.coding) {
+      using Update = Rule::template Update<float>;
+      run(CodedKernel<kSlots, Update>{Update(rule, now), orders});
+      continue;
     }
-  });
+    with_types(format, [&]<class P, class S>(P, S) {
+      using Update = Rule::template Update<Compute<P>>;
+      run(UpdateKernel<P, S, kSlots, Update>{Update(rule, now), orders});
+    });
+  }
 }
 
 }  // namespace costep::kernels::gpu

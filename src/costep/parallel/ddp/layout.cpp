@@ -181,7 +181,7 @@ std::int64_t largest_bucket(const Group& channel,
   }
   // In a stream a bucket costs no round trip, so there can be many.
   return std::max(
-      std::min(gradient_bytes(trainables) / (options.streams ? 64 : 8),
+      std::min(gradient_bytes(trainables) / (options.streams ? 64 : 16),
                kLargest),
       smallest_bucket(channel, options));
 }

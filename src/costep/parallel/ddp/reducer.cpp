@@ -138,6 +138,7 @@ void Reducer::require_plain_averaging() const {
 
 void Reducer::compress(Compression compression) {
   require_plain_averaging();
+  settle();  // a failed pass needs the buckets that it began with
   compression_ = compression;
   buckets_.clear();
 }
@@ -147,6 +148,7 @@ void Reducer::set_hook(std::shared_ptr<Destination> hooked) {
   if (!serves_passes_apart()) {
     refuse(kHookExcluded);
   }
+  settle();
   layout_.packed = true;
   destinations_[0] = unowned_ = std::move(hooked);
   buckets_.clear();

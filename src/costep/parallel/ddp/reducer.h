@@ -77,6 +77,10 @@ class Reducer final : public BackwardListener,
   /// Copies the buffers of rank `root`, if passes do.
   void broadcast_buffers(int root);
 
+  /// The mean of `loss` over the ranks that the last pass averaged over, for an
+  /// optimizer that decides by it how many passes follow.
+  double mean_loss(double loss);
+
   /// A compiled graph yields all its gradients at once. This is how many bytes
   /// of them one should have for the reduction to overlap, or 0 for any number.
   std::int64_t graph_bytes() const;

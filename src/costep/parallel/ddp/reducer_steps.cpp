@@ -9,6 +9,8 @@
 // gradients. From then on the model is known to be trained that way, and such
 // passes are averaged as they run.
 
+#include <ATen/ops/from_blob.h>
+
 #include "costep/parallel/ddp/reducer.h"
 
 namespace costep::detail {
@@ -122,6 +124,21 @@ void Reducer::after_step(const void* optimizer) {
       check_.observe(ReplicaCheck::Moment::kAfterStep);
     }
   }
+}
+
+double Reducer::mean_loss(double loss) {
+  constexpr const char* kCause =
+      "LBFGS needs all ranks to have the same loss and gradients, ";
+  if (has_hook()) {
+    refuse(kCause, "so it does not go with local SGD or a hook of your own");
+  }
+  if (pass_.quorum && !pass_.quorum->full) {
+    fail(c10::str(kCause, "but a rank has run out of inputs"));
+  }
+  if (pass_.quorum) {
+    channel_.all_reduce(at::from_blob(&loss, {1}, at::kDouble), ReduceOp::kAvg);
+  }
+  return loss;
 }
 
 void Reducer::restart_counting() {

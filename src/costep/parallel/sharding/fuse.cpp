@@ -8,6 +8,7 @@ namespace costep::detail {
 std::vector<std::string> check_fusion(const Fusion& fusion,
                                       const Reducer& reducer) {
   const OptimizerCore& core = *fusion.core;
+  refuse_differentiable(core.groups);
   std::vector<std::string> lines;
   core.for_each_param([&](const ParamGroup& group, std::size_t index,
                           const at::Tensor& param) {

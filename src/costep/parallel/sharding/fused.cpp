@@ -86,6 +86,7 @@ class Fused final : public ShardedUpdate {
         }
       }
     });
+    choose_owners();
   }
 
   std::shared_ptr<Placement> leave(OptimizerCore& core) override {
@@ -102,9 +103,14 @@ class Fused final : public ShardedUpdate {
     std::uint64_t digest = 0;
     for (const Shard& shard : shards_) {
       ParamState& state = core.states[shard.index];
-      digest = digest_of(state.scalar, digest_of(state.step, digest));
+      for (const at::Tensor& number :
+           {state.step, state.scalars[0], state.scalars[1]}) {
+        digest = digest_of(number, digest);
+      }
       for (const at::Tensor* each : state.per_element()) {
-        digest = digest_of(shard.laid_out(*each), digest);
+        const bool is_like =
+            each->defined() && each->sizes() == shard.trainable.sizes;
+        digest = digest_of(is_like ? shard.laid_out(*each) : *each, digest);
       }
     }
     return digest;
@@ -136,7 +142,7 @@ StepResult Fused::step(OptimizerCore& core, const StepOptions& options) {
       joining = wrapper.get();
     }
   }
-  if (stale) {
+  if (stale || misfit(core) != nullptr) {
     regroup(core, core.groups);
   }
   if (shards_.empty() && joining == nullptr) {

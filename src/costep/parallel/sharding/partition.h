@@ -30,6 +30,13 @@ class Partition {
     return bounds;
   }
 
+  /// The bounds that give all elements to `owner`.
+  Bounds all_to(int owner, std::int64_t elements) const {
+    Bounds bounds(ranks_ + 1, elements);
+    std::fill_n(bounds.begin(), owner + 1, 0);
+    return bounds;
+  }
+
   /// An owner for each whole tensor: the costliest first, to the emptiest rank.
   std::vector<int> by_tensor(std::span<const std::int64_t> costs) {
     std::vector<std::size_t> order(costs.size());

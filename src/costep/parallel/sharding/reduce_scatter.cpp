@@ -22,16 +22,20 @@ ReduceScatter::ReduceScatter(std::shared_ptr<Bucket> bucket,
     : bucket_(std::move(bucket)),
       shards_(std::move(shards)),
       compression_(compression) {
-  // Every rank receives as much as the one with the most, a few lines more.
-  std::vector<std::int64_t> totals(channel.size());
+  std::int64_t offset = room_for(bucket_->flags.numel(), *bucket_);
+  lengths_.assign(channel.size(), offset);
   for (const Shard* shard : shards_) {
     for (int rank = 0; rank < channel.size(); ++rank) {
-      totals[rank] += room_for(shard->elements_of(rank), *bucket_);
+      lengths_[rank] += room_for(shard->elements_of(rank), *bucket_);
     }
   }
-  std::int64_t offset = room_for(bucket_->flags.numel(), *bucket_);
-  received_ =
-      at::zeros({offset + std::ranges::max(totals)}, bucket_->data.options());
+  // Equal rows are faster to send, unless tensors have single owners.
+  if (std::ranges::none_of(shards_, [](const Shard* shard) {
+        return shard->whole_rule.has_value();
+      })) {
+    lengths_.assign(channel.size(), std::ranges::max(lengths_));
+  }
+  received_ = at::zeros({lengths_[channel.rank()]}, bucket_->data.options());
   flags_ = received_.narrow(0, 0, bucket_->flags.numel());
   for (const Shard* shard : shards_) {
     runs_.push_back(
@@ -60,12 +64,14 @@ void ReduceScatter::run(const Group& channel, double weight) const {
 void ReduceScatter::run_packed(const Group& channel) const {
   const at::ScalarType dtype =
       wire_dtype(received_.scalar_type(), compression_);
-  const at::Tensor sent = at::empty({channel.size(), received_.numel()},
-                                    received_.options().dtype(dtype));
+  const at::Tensor sent =
+      at::empty({std::reduce(lengths_.begin(), lengths_.end())},
+                received_.options().dtype(dtype));
+  const std::vector<at::Tensor> rows = sent.split_with_sizes(lengths_);
   std::vector<at::Tensor> places;
   std::vector<at::Tensor> runs;
   for (int rank = 0; rank < channel.size(); ++rank) {
-    const at::Tensor row = sent[rank];
+    const at::Tensor& row = rows[rank];
     std::int64_t offset = 0;
     const auto append = [&](const at::Tensor& run) {
       if (run.numel() > 0) {
@@ -82,7 +88,11 @@ void ReduceScatter::run_packed(const Group& channel) const {
   }
   at::_foreach_copy_(places, runs);  // on a GPU, in a few kernels
   const at::Tensor wire = received_.to(dtype);
-  channel.reduce_scatter_single(wire, sent.view(-1), ReduceOp::kAvg);
+  if (std::ranges::count(lengths_, lengths_[0]) == channel.size()) {
+    channel.reduce_scatter_single(wire, sent, ReduceOp::kAvg);
+  } else {
+    channel.reduce_scatter(wire, rows, ReduceOp::kAvg);
+  }
   received_.copy_(wire);
 }
 

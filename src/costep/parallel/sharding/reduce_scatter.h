@@ -31,7 +31,8 @@ class ReduceScatter {
   std::shared_ptr<Bucket> bucket_;
   std::vector<Shard*> shards_;
   Compression compression_;
-  at::Tensor received_;  // flags_, then runs_
+  std::vector<std::int64_t> lengths_;  // of what each rank receives
+  at::Tensor received_;                // flags_, then runs_
   at::Tensor flags_;
   std::vector<at::Tensor> runs_;
 };

@@ -103,6 +103,7 @@ Scattered::Scattered(std::shared_ptr<Reducer> reducer, const Fusion& fusion)
           add(*trainable, group, index);
         }
       });
+  choose_owners();
   for (const Shard& shard : shards_) {
     params.push_back(shard.trainable.param);
   }
@@ -285,7 +286,7 @@ void Scattered::reduce(const Bucket& bucket, const Group& channel) {
       shard.open(channel.rank(),
                  view.dtype() == options.dtype() ? view : shard.empty(options));
       step.add(group_of(updating_->groups(), shard.index), shard.index,
-               shard.own, run, core->states[shard.index]);
+               shard.own, run, core->states[shard.index], &shard.own_run);
     }
   }
   step.run({});

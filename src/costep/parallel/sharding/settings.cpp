@@ -12,17 +12,28 @@ namespace {
 
 constexpr double kUnset = -1;  // no scale or norm is negative
 
-/// Calls `visit(name, number)` for each number or flag in `options`.
+/// Calls `visit(name, number)` for each number or flag in `options`. A string
+/// counts as part of its name.
 void for_each_option(auto&& options, const auto& visit) {
   for (auto& [name, value] : options) {
-    if (auto* pair = std::get_if<std::array<double, 2>>(&value)) {
-      visit(name, (*pair)[0]);
-      visit(name, (*pair)[1]);
-    } else if (auto* flag = std::get_if<bool>(&value)) {
-      visit(name, *flag);
-    } else {
-      visit(name, std::get<double>(value));
-    }
+    std::visit(
+        [&]<class T>(T& held) {
+          if constexpr (std::is_arithmetic_v<T>) {
+            visit(name, held);
+          } else if constexpr (std::same_as<T, std::string>) {
+            double unchanging = 0;
+            visit(c10::str(name, " '", held, "'"), unchanging);
+          } else if constexpr (std::same_as<T, OptionTuple>) {
+            for (std::optional<double>& number : held) {
+              double absent = kUnset;
+              visit(name, number ? *number : absent);
+            }
+          } else {
+            visit(name, held[0]);
+            visit(name, held[1]);
+          }
+        },
+        value);
   }
 }
 
@@ -50,8 +61,8 @@ Settings::Settings(std::span<const ParamGroup> groups,
 /// Calls `visit(group, name, number)` for each setting.
 void Settings::for_each(const auto& visit) const {
   for (const int g : common_) {
-    for_each_option(groups()[g].options(), [&](const auto& name, double value) {
-      visit(g, name, value);
+    for_each_option(groups()[g].options(), [&](const auto& name, auto value) {
+      visit(g, name, static_cast<double>(value));
     });
   }
   visit(-1, "grad_scale", options_.grad_scale);
@@ -62,8 +73,8 @@ void Settings::for_each(const auto& visit) const {
 
 std::uint64_t Settings::hash() const {
   std::size_t hash = 0;
-  for_each([&](int, const auto&, double number) {
-    hash = c10::hash_combine(hash, std::hash<double>{}(number));
+  for_each([&](int, std::string_view name, double number) {
+    hash = c10::get_hash(hash, name, number);
   });
   return hash;
 }

@@ -1,7 +1,9 @@
 #include "costep/parallel/sharding/shard.h"
 
 #include <ATen/ops/empty_strided.h>
+#include <c10/util/strides.h>
 
+#include "costep/kernels/coding/coding.h"
 #include "costep/optim/inspect.h"
 
 namespace costep::detail {
@@ -18,7 +20,67 @@ bool lies_as(const at::Tensor& tensor, const Shard& shard) {
   return alike;
 }
 
+bool is_row_major(const Trainable& trainable) {
+  const c10::DimVector dense = c10::contiguous_strides(trainable.sizes);
+  for (std::size_t dim = 0; dim < dense.size(); ++dim) {
+    if (trainable.sizes[dim] > 1 && trainable.strides[dim] != dense[dim]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool has_whole_blocks(const Shard& shard) {
+  return is_row_major(shard.trainable) &&
+         std::ranges::all_of(shard.bounds, [&](std::int64_t bound) {
+           return bound % kernels::kBlock == 0 || bound == shard.bounds.back();
+         });
+}
+
 }  // namespace
+
+bool Shard::suits(const ParamGroup& group) const {
+  for (int k = 0; whole_rule && k < kMaxSlots &&
+                  group.rule.erased().slots[k].name != nullptr;
+       ++k) {
+    if (whole_rule->erased().shape(k, trainable.sizes) !=
+        group.rule.erased().shape(k, trainable.sizes)) {
+      return false;
+    }
+  }
+  return group.state_dtype == at::kChar
+             ? has_whole_blocks(*this)
+             : !may_dither(group) || is_row_major(trainable);
+}
+
+void Shard::for_each_tensor(
+    ParamState& state,
+    c10::function_ref<void(int, at::Tensor&, const Shard&)> visit) const {
+  for (int k = -1; at::Tensor* tensor : state.per_element()) {
+    const int slot = k++;
+    if (!tensor->defined()) {
+      continue;
+    }
+    const at::ScalarType dtype = tensor->scalar_type();
+    if (slot < 0 || (dtype != at::kChar && !whole_rule)) {
+      visit(k, *tensor, *this);
+      continue;
+    }
+    if (dtype == at::kChar && !has_whole_blocks(*this)) {
+      refuse("the state of '", trainable.name, "' is in 8 bits, but it was ",
+             "sharded for another state_dtype; use load_state_dict");
+    }
+    Shard own_form{trainable, {0}};
+    for (int rank = 0; rank + 1 < std::ssize(bounds); ++rank) {
+      Run part = run(rank).of_slot(whole_rule ? &whole_rule->erased() : nullptr,
+                                   slot, dtype);
+      own_form.bounds.push_back(part.end);
+      own_form.trainable.sizes = std::move(part.sizes);
+      own_form.trainable.strides = std::move(part.strides);
+    }
+    visit(k, *tensor, own_form);
+  }
+}
 
 at::Tensor Shard::empty(const at::TensorOptions& options) const {
   return at::empty_strided(trainable.sizes, trainable.strides, options);
@@ -59,7 +121,8 @@ void Shard::open(int rank, const at::Tensor& elsewhere) {
     return;
   }
   const StateMode mode;
-  weights = elsewhere.defined() ? elsewhere : laid_out(param.variable_data());
+  weights = laid_out(elsewhere.defined() ? elsewhere : param.variable_data());
+  own_run = run(rank);
   own = run_of(weights, rank);
   if (elsewhere.defined()) {
     own.copy_(run_of(param, rank));
@@ -80,15 +143,14 @@ void Shard::cut(ParamState& state, int rank, bool all) const {
   if (all) {
     state = state.with_own_counters();
   }
-  for (at::Tensor* each : state.per_element()) {
-    if (each->defined() &&
-        (each->sizes() != at::IntArrayRef(elements_of(rank)) ||
-         (all && each->sizes() == trainable.sizes))) {
+  for_each_tensor(state, [&](int, at::Tensor& each, const Shard& form) {
+    if (each.sizes() != at::IntArrayRef(form.elements_of(rank)) ||
+        (all && each.sizes() == form.trainable.sizes)) {
       const StateMode mode;
-      *each = run_of(*each, rank).clone();
+      each = form.run_of(each, rank).clone();
       state.renewed = true;
     }
-  }
+  });
 }
 
 }  // namespace costep::detail

@@ -7,14 +7,17 @@
 namespace costep::detail {
 
 /// A parameter whose update is shared out. Each rank owns a *run* of its
-/// elements, counted in the order of memory that the parameter had at first.
+/// elements, counted in the order of memory that the parameter had at first, or
+/// in row-major order if its update depends on positions.
 struct Shard {
   Trainable trainable;
   Bounds bounds;
-  std::size_t index = 0;  ///< among the optimizer's parameters
+  std::size_t index = 0;                   ///< among the optimizer's parameters
+  std::optional<AnyRule> whole_rule = {};  ///< if one rank has all elements
 
   at::Tensor weights;  ///< where an update writes, from open() on
   at::Tensor own;      ///< this rank's run of them
+  Run own_run;
 
   /// The parameter's version and address when the ranks last had it alike.
   std::pair<std::int64_t, const void*> alike;
@@ -29,11 +32,18 @@ struct Shard {
     return bounds[rank + 1] - bounds[rank];
   }
 
-  std::int64_t longest_run() const {
-    return std::transform_reduce(bounds.begin() + 1, bounds.end(),
-                                 bounds.begin(), std::int64_t{0},
-                                 std::ranges::max, std::minus{});
+  Run run(int rank) const {
+    return {trainable.sizes, trainable.strides, bounds[rank], bounds[rank + 1]};
   }
+
+  /// Whether it is cut as the options of `group` need.
+  bool suits(const ParamGroup& group) const;
+
+  /// Calls `visit(k, tensor, shard)` for each of `state.per_element()` that is
+  /// defined, with the shard that says how that tensor is divided.
+  void for_each_tensor(
+      ParamState& state,
+      c10::function_ref<void(int, at::Tensor&, const Shard&)> visit) const;
 
   /// A tensor with the parameter's shape and that order of memory.
   at::Tensor empty(const at::TensorOptions& options) const;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 #include <c10/util/hash.h>
+#include <c10/util/strides.h>
 
 #include "costep/parallel/agreement.h"
 #include "costep/parallel/ddp/replica_check.h"
@@ -16,12 +17,53 @@ at::Tensor averaged_gradient(const Shard& shard, int rank) {
 void ShardedUpdate::add(const Trainable& trainable, const ParamGroup& group,
                         std::size_t index) {
   const at::Tensor& param = trainable.param;
-  if (trainable.sparse_dim == 0 &&
-      group.rule.erased().sparse != Sparse::kRowsOnly) {
-    const std::int64_t grain = kLineBytes / param.element_size();
-    shards_.push_back(
-        {trainable, partition_.by_element(param.numel(), grain), index});
+  const ErasedRule& rule = group.rule.erased();
+  if (trainable.sparse_dim > 0 || rule.sparse == Sparse::kRowsOnly ||
+      (rule.is_whole && param.numel() == 0)) {
+    return;
   }
+  Shard& shard = shards_.emplace_back(Shard{trainable, {}, index});
+  if (rule.is_whole || may_dither(group)) {
+    const c10::DimVector dense = c10::contiguous_strides(trainable.sizes);
+    shard.trainable.strides.assign(dense.begin(), dense.end());
+  }
+  if (rule.is_whole) {
+    shard.whole_rule = group.rule;
+  } else {
+    shard.bounds = partition_.by_element(
+        param.numel(), group.state_dtype == at::kChar
+                           ? kernels::kBlock
+                           : kLineBytes / param.element_size());
+  }
+}
+
+void ShardedUpdate::choose_owners() {
+  // Frozen parameters may never cost anything, so they are evened out apart.
+  Partition of_frozen(channel_.size());
+  for (const bool trains : {true, false}) {
+    std::vector<Shard*> unowned;
+    std::vector<std::int64_t> costs;
+    for (Shard& shard : shards_) {
+      if (shard.bounds.empty() && shard.whole_rule &&
+          shard.trainable.param.requires_grad() == trains) {
+        unowned.push_back(&shard);
+        costs.push_back(1 + std::llround(shard.whole_rule->erased().cost(
+                                shard.trainable.sizes)));
+      }
+    }
+    const auto owners = (trains ? partition_ : of_frozen).by_tensor(costs);
+    for (std::size_t i = 0; i < owners.size(); ++i) {
+      unowned[i]->bounds =
+          partition_.all_to(owners[i], unowned[i]->trainable.param.numel());
+    }
+  }
+}
+
+const Shard* ShardedUpdate::misfit(const OptimizerCore& core) const {
+  const auto found = std::ranges::find_if(shards_, [&](const Shard& shard) {
+    return !shard.suits(group_of(core.groups, shard.index));
+  });
+  return found != shards_.end() ? &*found : nullptr;
 }
 
 const Shard* ShardedUpdate::find(std::size_t index) const {
@@ -100,8 +142,21 @@ void ShardedUpdate::agree(std::uint64_t hash, const Settings& settings) {
 }
 
 void ShardedUpdate::cut_state(OptimizerCore& core) {
+  if (const Shard* shard = misfit(core)) {
+    refuse("'", shard->trainable.name,
+           "' was sharded for another state_dtype, stochastic_rounding or "
+           "reshape; give those to the optimizer when you make it");
+  }
   for (const Shard& shard : shards_) {
-    shard.cut(core.states[shard.index], channel_.rank(), whole_);
+    ParamState& state = core.states[shard.index];
+    // State in 8 bits may be cut only where its group's options said so.
+    if (const at::Tensor& first = state.slots[0];
+        whole_ && first.defined() && first.scalar_type() == at::kChar &&
+        view() == View::kLent) {
+      state = state.completed(group_of(core.groups, shard.index),
+                              shard.trainable.param, shard.index);
+    }
+    shard.cut(state, channel_.rank(), whole_);
   }
   for (auto& [index, parked] : std::exchange(parked_, {})) {
     const StateMode mode;
@@ -139,7 +194,8 @@ StepResult ShardedUpdate::update(OptimizerCore& core, const Settings& settings,
       step.add(group, index, param, param.grad(), core.states[index]);
     } else if (run.defined()) {
       written.emplace_back(&*shard)->open(channel_.rank());
-      step.add(group, index, shard->own, run, core.states[index]);
+      step.add(group, index, shard->own, run, core.states[index],
+               &shard->own_run);
       runs.push_back({&group, run});
     }
     shard += divided ? 1 : 0;
@@ -194,14 +250,14 @@ void ShardedUpdate::consolidate(OptimizerCore& core, std::optional<int> to) {
   for (const Shard& shard : shards_) {
     ParamState state = core.states[shard.index].with_own_counters();
     shard.cut(state, channel_.rank());
-    for (at::Tensor* tensor : state.per_element()) {
-      if (const at::Tensor run = *tensor; run.defined()) {
-        const auto runs =
-            receives ? shard.runs_of(*tensor = shard.empty(run.options()))
-                     : std::vector<at::Tensor>();
-        to ? channel_.gather(runs, run, *to) : channel_.all_gather(runs, run);
-      }
-    }
+    shard.for_each_tensor(
+        state, [&](int, at::Tensor& tensor, const Shard& form) {
+          const at::Tensor run = tensor;
+          const auto runs =
+              receives ? form.runs_of(tensor = form.empty(run.options()))
+                       : std::vector<at::Tensor>();
+          to ? channel_.gather(runs, run, *to) : channel_.all_gather(runs, run);
+        });
     if (receives && view() == View::kOwnPart) {
       parked_[shard.index] = core.states[shard.index];
     }
@@ -219,8 +275,7 @@ std::optional<StateShard> ShardedUpdate::shard_of(const OptimizerCore& core,
     return std::nullopt;
   }
   const int rank = channel_.rank();
-  StateShard own{shard->bounds[rank], shard->bounds[rank + 1],
-                 shard->trainable.strides, core.states[index]};
+  StateShard own{shard->run(rank), core.states[index]};
   shard->cut(own.state, rank);
   return own;
 }

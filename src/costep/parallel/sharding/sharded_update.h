@@ -45,9 +45,14 @@ class ShardedUpdate : public Placement,
       : channel_(channel), partition_(channel.size()), publisher_(channel) {}
 
   /// Divides parameter number `index`, unless its updates are sparse: those run
-  /// whole on every rank. Add parameters in ascending order.
+  /// whole on every rank. Add parameters in ascending order, and then call
+  /// choose_owners() for those whose rules need whole tensors.
   void add(const Trainable& trainable, const ParamGroup& group,
            std::size_t index);
+  void choose_owners();
+
+  /// A shard that was cut for other options than its group now has, or null.
+  const Shard* misfit(const OptimizerCore& core) const;
 
   const Shard* find(std::size_t index) const;  ///< or null
 

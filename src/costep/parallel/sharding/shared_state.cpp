@@ -23,32 +23,40 @@ void SharedState::end_writing(const Group& channel,
                               OptimizerCore& core) {
   std::vector<std::pair<at::Tensor*, Home*>> moving;
   std::vector<std::pair<const at::Tensor*, Home*>> homeless;
-  std::int64_t bytes = 0;
+  std::vector<std::int64_t> bytes(channel.size());  // by rank
   homes_.resize(shards.size());
   for (auto homes = homes_.begin(); const Shard& shard : shards) {
     ParamState& state = core.states[shard.index];
-    for (Home* next = (homes++)->data();
-         at::Tensor* run : state.per_element()) {
-      Home& home = *next++;
-      if (!run->defined()) {
+    auto& own = *homes++;
+    for (int k = 0; const at::Tensor* run : state.per_element()) {
+      if (Home& home = own[k++]; !run->defined()) {
         home = {};
-      } else if (!run->is_same(home.run)) {
-        moving.emplace_back(run, &home);
-        state.renewed = true;
-        if (!home.run.defined() || home.run.dtype() != run->dtype()) {
-          homeless.emplace_back(run, &home);
-          home.offset = bytes;
-          bytes += padded(shard.longest_run() * run->element_size());
-        }
       }
     }
+    shard.for_each_tensor(state, [&](int k, at::Tensor& run,
+                                     const Shard& form) {
+      Home& home = own[k];
+      if (run.is_same(home.run)) {
+        return;
+      }
+      moving.emplace_back(&run, &home);
+      state.renewed = true;
+      if (!home.run.defined() || home.run.dtype() != run.dtype()) {
+        homeless.emplace_back(&run, &home);
+        home.offsets = bytes;
+        for (int rank = 0; rank < channel.size(); ++rank) {
+          bytes[rank] += padded(form.elements_of(rank) * run.element_size());
+        }
+      }
+    });
   }
   if (!homeless.empty()) {
     const StateMode mode;
-    const SharedBlock block = channel.allocate(bytes);
+    const SharedBlock block = channel.allocate(std::ranges::max(bytes));
     for (const auto& [run, home] : homeless) {
       home->block = block;
-      home->run = block.tensor(home->offset, run->sizes(), run->scalar_type());
+      home->run = block.tensor(home->offsets[channel.rank()], run->sizes(),
+                               run->scalar_type());
     }
   }
   for (const auto& [run, home] : moving) {
@@ -66,18 +74,21 @@ void SharedState::read(std::span<const Shard> shards,
     ParamState& state = states[shard.index];
     state = state.with_own_counters();
     for (auto home = homes_[s].begin();
-         at::Tensor* whole : state.per_element()) {
-      const auto& [block, offset, run] = *home++;
-      *whole = run.defined() ? shard.empty(run.options()) : at::Tensor();
-      for (int rank = 0; run.defined() && rank < std::ssize(block.copies());
-           ++rank) {
-        std::copy_n(
-            kernels::displace(block.data(), offset + block.copies()[rank]),
-            shard.elements_of(rank) * run.element_size(),
-            static_cast<std::byte*>(whole->data_ptr()) +
-                shard.bounds[rank] * run.element_size());
-      }
+         at::Tensor* each : state.per_element()) {
+      *each = (home++)->run;
     }
+    shard.for_each_tensor(
+        state, [&](int k, at::Tensor& whole, const Shard& form) {
+          const auto& [block, offsets, run] = homes_[s][k];
+          whole = form.empty(run.options());
+          for (int rank = 0; rank < std::ssize(block.copies()); ++rank) {
+            std::copy_n(kernels::displace(block.data(),
+                                          offsets[rank] + block.copies()[rank]),
+                        form.elements_of(rank) * run.element_size(),
+                        static_cast<std::byte*>(whole.data_ptr()) +
+                            form.bounds[rank] * run.element_size());
+          }
+        });
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   for (const std::ptrdiff_t copy : counter_.copies()) {

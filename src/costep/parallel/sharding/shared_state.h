@@ -24,10 +24,10 @@ class SharedState {
   void read(std::span<const Shard> shards, OptimizerCore& core) const;
 
  private:
-  /// The place of one tensor's run, which is alike in every rank's block.
+  /// The place of one tensor's runs.
   struct Home {
     SharedBlock block;
-    std::int64_t offset = 0;
+    std::vector<std::int64_t> offsets;  ///< into each rank's copy of the block
     at::Tensor run;
   };
 

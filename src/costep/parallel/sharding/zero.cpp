@@ -75,12 +75,15 @@ class Zero final : public ShardedUpdate {
     std::vector<std::string> lines;
     for (const ParamGroup& group : groups) {
       lines.push_back(
-          c10::str(group.rule.name(), " over ", group.params.size()));
+          c10::str(group.rule.name(), " over ", group.params.size(),
+                   " with state_dtype ",
+                   group.state_dtype.value_or(at::ScalarType::Undefined)));
     }
     const auto all = agree_on(channel_, params, 0, lines);
     for (std::size_t i = params_.size(); i < params.size(); ++i) {
       add(all[i], group_of(groups, i), i);
     }
+    choose_owners();
     params_ = std::move(params);
   }
 
@@ -119,9 +122,8 @@ std::vector<int> TensorOwners::add(const std::vector<at::Tensor>& params) {
   }
   std::vector<int> owners = parts_->partition.by_tensor(costs);
   for (std::size_t i = 0; i < owners.size(); ++i) {
-    Bounds bounds(joiner_->channel().size() + 1, params[i].numel());
-    std::fill_n(bounds.begin(), owners[i] + 1, 0);
-    parts_->shards.push_back({added[i], bounds});
+    parts_->shards.push_back(
+        {added[i], parts_->partition.all_to(owners[i], params[i].numel())});
   }
   return owners;
 }
@@ -155,9 +157,9 @@ void TensorOwners::publish() const {
 ZeroRedundancyOptimizer<Optimizer>::ZeroRedundancyOptimizer(
     std::vector<at::Tensor> params, const Group& group, AnyRule rule,
     const OptimizerOptions& options)
-    : ZeroRedundancyOptimizer({{std::move(params), std::move(rule),
-                                options.max_grad_norm, options.master_weights}},
-                              group) {}
+    : ZeroRedundancyOptimizer(
+          std::vector{options.group(std::move(params), std::move(rule))},
+          group) {}
 
 ZeroRedundancyOptimizer<Optimizer>::ZeroRedundancyOptimizer(
     std::vector<ParamGroup> groups, const Group& group)

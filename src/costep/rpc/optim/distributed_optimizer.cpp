@@ -17,11 +17,15 @@ ParamGroup options_of(const RemoteParamGroup& group,
         "a rule of your own is named '", name,
         "', so the owners would run the built-in one; give it another kName");
   }
-  const std::optional<double> limit =
-      group.max_grad_norm ? group.max_grad_norm : defaults.max_grad_norm;
-  detail::check_max_grad_norm(limit);
-  return {
-      {}, group.rule, limit, group.master_weights || defaults.master_weights};
+  ParamGroup own{
+      {},
+      group.rule,
+      group.max_grad_norm ? group.max_grad_norm : defaults.max_grad_norm,
+      group.master_weights || defaults.master_weights,
+      group.state_dtype ? group.state_dtype : defaults.state_dtype,
+      group.stochastic_rounding || defaults.stochastic_rounding};
+  detail::check_options(own);
+  return own;
 }
 
 Owners::Settings settings_of(const std::vector<ParamGroup>& groups) {

@@ -110,21 +110,28 @@ class NativeOptimizer final : public OwnedOptimizer {
 }  // namespace
 
 void Codec<OptionValue>::pack(Packer& out, const OptionValue& value) {
-  if (const auto* pair = std::get_if<std::array<double, 2>>(&value)) {
-    detail::pack(out, std::pair((*pair)[0], (*pair)[1]));
-  } else if (const bool* flag = std::get_if<bool>(&value)) {
-    out.boolean(*flag);
-  } else {
-    out.real(std::get<double>(value));
-  }
+  std::visit(
+      [&]<class T>(const T& held) {
+        if constexpr (std::same_as<T, std::array<double, 2>>) {
+          detail::pack(out, OptionTuple{held[0], held[1]});
+        } else {
+          detail::pack(out, held);
+        }
+      },
+      value);
 }
 
 OptionValue Codec<OptionValue>::unpack(Unpacker& in) {
-  if (in.peek() == wire::Tag::kTuple || in.peek() == wire::Tag::kList) {
-    const auto [first, second] = detail::unpack<std::pair<double, double>>(in);
-    return std::array{first, second};
+  switch (in.peek()) {
+    case wire::Tag::kList:
+      return detail::unpack<OptionTuple>(in);
+    case wire::Tag::kBool:
+      return in.boolean();
+    case wire::Tag::kString:
+      return detail::unpack<std::string>(in);
+    default:
+      return in.real();
   }
-  return in.peek() == wire::Tag::kBool ? OptionValue(in.boolean()) : in.real();
 }
 
 OwnedOptimizer::OwnedOptimizer(Core& core, const Blueprint& blueprint,
