@@ -6,11 +6,11 @@ It is the King James Bible, 4.4 MB, from Debian's package bible-kjv.
 import math
 import shutil
 import subprocess
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 from examples.byte_transformer import CONTEXT
 
@@ -44,7 +44,9 @@ def batch(
     return windows[torch.randint(len(windows), (rows,), generator=generator)]
 
 
-def bits(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
+def bits(
+    model: Callable[[torch.Tensor], torch.Tensor], windows: torch.Tensor
+) -> torch.Tensor:
     """The loss, in bits a byte."""
     logits = model(windows[:, :-1].long()).flatten(0, 1).float()
     return F.cross_entropy(logits, windows[:, 1:].long().flatten()) / math.log(

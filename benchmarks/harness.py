@@ -79,7 +79,7 @@ def record(plot: str, title: str, rows: Sequence[object]) -> None:
     """Under `./dev bench --record`, replaces one section of a plot's data."""
     if rows and os.environ.get("COSTEP_BENCH_RECORD"):
         records = json.loads(RECORDS.read_text())
-        records[plot][title] = rows
+        records.setdefault(plot, {})[title] = rows
         text = json.dumps(records, indent=1)
         RECORDS.write_text(re.sub(r"\n {4,}|\n {3}(?=])", " ", text) + "\n")
 

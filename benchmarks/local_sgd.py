@@ -1,4 +1,4 @@
-"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd [STRATEGY]`.
+"""Accuracy against traffic on Fashion-MNIST: `./dev bench local_sgd [NAME]`.
 
 Four thread ranks talk through Gloo on loopback, as if each had its own host.
 Traffic is what the kernel says that the process has written.
@@ -37,7 +37,7 @@ STRATEGIES = {
         ),
         [16, 96],
     ),
-    "DiLoCo, sparse": (partial(DiLoCoAverager, compression="sparse"), [16, 80]),
+    "DiLoCo, sparse": (partial(DiLoCoAverager, compression="sparse"), [20, 80]),
 }
 
 

@@ -21,7 +21,7 @@ from benchmarks.workloads import STRATEGIES, Trainer, trainer
 
 RATE = "1gbit"
 PEER_BUCKETS_MB = (1, 2, 4, 25)
-TARGETS = {"transformer": 1.08, "wide": 1.03, "compiled": 1.05}
+WORKLOADS = ("transformer", "wide", "compiled")
 DEFAULTS = ("averaged", "fused")
 SHARDED = ("sharded", "in_backward")
 
@@ -73,12 +73,11 @@ def measure(name: str, gloo: dist.ProcessGroup) -> None:
     times = torch.tensor([seconds[peer] for peer in peers])
     dist.broadcast(times, 0)
     best = peers[times.argmin()]
-    targets = {STRATEGIES[each]: TARGETS[name] for each in DEFAULTS}
     rows = [
         [
             label,
             duration(seconds[label]),
-            ratio(seconds[best], seconds[label], targets.get(label)),
+            ratio(seconds[best], seconds[label]),
             traffic(run),
         ]
         for label, run in runs.items()
@@ -90,7 +89,7 @@ def measure(name: str, gloo: dist.ProcessGroup) -> None:
 
 
 def main() -> None:
-    run_on_hosts(["overlap", *(sys.argv[1:] or TARGETS)], RATE, size=2)
+    run_on_hosts(["overlap", *(sys.argv[1:] or WORKLOADS)], RATE, size=2)
 
 
 if __name__ == "__main__":

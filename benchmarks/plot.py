@@ -2,7 +2,8 @@
 
 The file has the sections of each plot. A row of "performance" is a name, a
 speed-up and its target. A row of "local-sgd" is the megabytes that a rank has
-sent, and the mean, least and greatest accuracy.
+sent, and the mean, least and greatest accuracy. A row of "quality" is the
+steps, the seconds and the loss.
 """
 
 import hashlib
@@ -98,6 +99,23 @@ def accuracy(series: dict[str, list[list[float]]]) -> Figure:
     return figure
 
 
+def losses(series: dict[str, list[list[float]]]) -> Figure:
+    """The held-out loss against steps, and against time."""
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    for column, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        axes.set_prop_cycle(color=[BLACK, BLUE, ORANGE, GREEN])
+        for name, rows in series.items():
+            axes.plot(
+                [r[column] for r in rows], [r[2] for r in rows], label=name
+            )
+        axes.set(xlabel=("steps", "seconds")[column], ylabel="bits a byte")
+        axes.label_outer()
+        axes.grid(color="#dddddd")
+    lines = axes.get_lines()
+    figure.legend(handles=lines, loc="outside upper center", ncols=2)
+    return figure
+
+
 def digest(sections: object) -> str:
     """Stands in a plot's metadata, where it shows which data were drawn."""
     return hashlib.sha256(json.dumps(sections).encode()).hexdigest()
@@ -105,7 +123,8 @@ def digest(sections: object) -> str:
 
 def draw() -> None:
     records = json.loads(RECORDS.read_text())
-    for name, plot in {"performance": speed_ups, "local-sgd": accuracy}.items():
+    plots = {"performance": speed_ups, "local-sgd": accuracy, "quality": losses}
+    for name, plot in plots.items():
         about = {"Date": None, "Identifier": digest(records[name])}
         with matplotlib.rc_context(STYLE):
             plot(records[name]).savefig(DOCS / f"{name}.svg", metadata=about)
