@@ -24,8 +24,8 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
     It steps on gradients that are averaged already, by any data parallel
     wrapper, updates this rank's share of the weights, and sends that to the
     others. Every rank makes the same calls. A costep class, or a `torch.optim`
-    class that has a costep twin, is divided evenly by element; any other class
-    by whole tensors.
+    class that has a costep twin, is divided evenly by element. Muon, Adafactor
+    and any other class are divided by whole tensors.
 
     `overlap_with_ddp` moves the update into the backward pass of the
     `costep.DistributedDataParallel` that wraps the parameters. It needs no
