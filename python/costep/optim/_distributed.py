@@ -10,11 +10,8 @@ from torch.optim.optimizer import StateDict
 from costep import _optim, _rpc
 from costep._errors import UsageError
 from costep.optim._functional import as_functional_optim, native_twin_of
-from costep.optim._optimizer import (
-    check_group_sizes,
-    own_defaults,
-    with_kept_options,
-)
+from costep.optim._loading import check_group_sizes, with_kept_options
+from costep.optim._optimizer import own_defaults
 from costep.rpc import RRef
 from costep.rpc._python_optimizer import pack_state, unpack_state
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, wraps
 from itertools import count
 from types import SimpleNamespace
@@ -14,32 +13,15 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from costep import _optim
 from costep._errors import UsageError
+from costep.optim._loading import EXTRAS, Restored, restore
 from costep.optim._own_parts import AddUp, norm_across_ranks
 from costep.optim._step_hooks import others_look_on
 from costep.optim._torch_state_dict import spare_our_optimizers
 
 _Loss = TypeVar("_Loss")
 
-# The options that torch.optim lacks, with the values that turn them off.
-_EXTRAS = {
-    "max_grad_norm": None,
-    "master_weights": False,
-    "state_dtype": None,
-    "stochastic_rounding": False,
-    "reshape": None,
-    "normuon": False,
-    "ns_precision": None,
-}
-
 # What a group with a "rule" of its own takes from the optimizer's options.
-_INHERITED = ("lr", "weight_decay", "maximize", "differentiable", *_EXTRAS)
-
-
-@dataclass
-class _Restored:
-    """Hides loaded state from PyTorch, which would round it to half."""
-
-    state: dict[str, Any]
+_INHERITED = ("lr", "weight_decay", "maximize", "differentiable", *EXTRAS)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -290,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._mirror.publish(self)
         # As the last hook it sees what the user's hooks made of the state.
-        with self.register_load_state_dict_pre_hook(_restore):
+        with self.register_load_state_dict_pre_hook(restore):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -303,7 +285,7 @@ class Optimizer(torch.optim.Optimizer):
             return
         own = vars(self)["state"]
         for param, value in own.items():
-            if isinstance(value, _Restored):
+            if isinstance(value, Restored):
                 own[param] = value.state
         self._mirror.adopt_state(self)
 
@@ -314,7 +296,7 @@ def _options(arguments: dict[str, Any]) -> dict[str, Any]:
         name: value
         for name, value in arguments.items()
         if name not in ("self", "params", "__class__")
-        and (name not in _EXTRAS or value is not _EXTRAS[name])
+        and (name not in EXTRAS or value is not EXTRAS[name])
     }
 
 
@@ -338,68 +320,6 @@ def own_defaults(
     return {name: value for name, value in own.items() if name not in group}
 
 
-def with_kept_options(
-    old: dict[str, Any], saved: dict[str, Any], rule: str
-) -> dict[str, Any]:
-    """A saved group, with what a load leaves of the `old` one.
-
-    `rule` is that of the optimizer's class.
-    """
-    rule = old.get("rule", rule)
-    if saved.get("rule", rule) != rule:
-        raise UsageError(
-            f"a saved group has the rule {saved['rule']}, but the optimizer's "
-            f"has {rule}"
-        )
-    kept = (*_EXTRAS, "normuon_beta", "rule")
-    group = {name: old[name] for name in kept if name in old} | saved
-    group.pop("state_dtype", None)
-    return group | {k: v for k, v in old.items() if k == "state_dtype"}
-
-
 def params_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """The parameters, or references to them, group after group."""
     return [p for group in optimizer.param_groups for p in group["params"]]
-
-
-def check_group_sizes(
-    optimizer: torch.optim.Optimizer, saved: StateDict
-) -> None:
-    """Refuse a saved state whose groups hold other numbers of parameters."""
-    ours = [len(group["params"]) for group in optimizer.param_groups]
-    theirs = [len(group["params"]) for group in saved["param_groups"]]
-    if ours != theirs:
-        raise UsageError(
-            f"the saved groups hold {theirs} parameters, "
-            f"but the optimizer's hold {ours}"
-        )
-
-
-def _restore(optimizer: Any, saved: StateDict) -> StateDict:
-    """Check a saved state, and lay its tensors out like the parameters."""
-    check_group_sizes(optimizer, saved)
-    groups, live = [], []
-    for old, new in zip(
-        optimizer.param_groups, saved["param_groups"], strict=True
-    ):
-        # Checkpoints of older PyTorch versions lack the newer flags.
-        flags = [name for name, value in old.items() if isinstance(value, bool)]
-        group: dict[str, Any] = dict.fromkeys(flags, False)
-        group |= with_kept_options(old, new, optimizer._rule)
-        if group.get("capturable"):  # says how it ran, not what it computed
-            group["capturable"] = False
-        if group.get("rule", optimizer._rule) == "AdamW":
-            group["decoupled_weight_decay"] = True
-        groups.append(group)
-        # A finished schedule can leave a negative rate that no step will use.
-        live.append({**group, "params": old["params"]})
-        if "lr" in group and float(group["lr"]) < 0:
-            live[-1]["lr"] = 0
-    keys = [key for group in groups for key in group["params"]]
-    states = [saved["state"].get(key, {}) for key in keys]
-    restored = _optim.restore(optimizer._rule, live, states)
-    state = dict(saved["state"])
-    for key, value in zip(keys, restored, strict=True):
-        if key in state:
-            state[key] = _Restored(value)
-    return {**saved, "state": state, "param_groups": groups}

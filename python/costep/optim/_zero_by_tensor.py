@@ -8,7 +8,8 @@ from torch.optim.optimizer import StateDict
 
 from costep import _groups, _parallel
 from costep._errors import UsageError
-from costep.optim._optimizer import check_group_sizes, params_of
+from costep.optim._loading import check_group_sizes
+from costep.optim._optimizer import params_of
 
 if TYPE_CHECKING:
     from costep.optim._zero import ZeroRedundancyOptimizer as Zero
