@@ -39,16 +39,37 @@ else
 fi
 prefix="$cache/env-$(sha256sum "$recipe" | cut -c 1-12)"
 
-if [ ! -e "$prefix/.complete" ]; then
+# once FOLDER COMMAND: runs COMMAND to fill FOLDER, unless that has been done.
+once() {
+  [ -e "$1/.complete" ] && return
   mkdir -p "$cache"
   (
     flock 9
-    [ -e "$prefix/.complete" ] && exit
-    rm -rf "$prefix"
-    "create_$route"
-    touch "$prefix/.complete"
-  ) 9>"$prefix.lock" >&2
-fi
+    [ -e "$1/.complete" ] && exit
+    rm -rf "$1"
+    "$2"
+    touch "$1/.complete"
+  ) 9>"$1.lock" >&2
+}
+once "$prefix" "create_$route"
+
+# The packages that only some tasks need lie apart, so the demo does not wait for them.
+extras="$prefix-extras-$(sha256sum tools/extras.txt | cut -c 1-12)"
+
+create_extras() {
+  say "installing the frameworks and MkDocs in $extras (about a minute)"
+  "$prefix/bin/python" -m venv --without-pip "$extras"
+  # pip then finds PyTorch, and changes nothing of the environment's.
+  "$prefix/bin/python" -c 'import site; print(site.getsitepackages()[0])' \
+    >"$(echo "$extras"/lib/python3.*/site-packages)/environment.pth"
+  "$extras/bin/python" -m pip install --quiet --requirement tools/extras.txt
+}
+
+# with_extras: installs them if they are missing, and puts them on Python's path.
+with_extras() {
+  once "$extras" create_extras
+  PYTHONPATH+=":$(echo "$extras"/lib/python3.*/site-packages)"
+}
 
 export PATH="$prefix/bin:$PATH"
 export CMAKE_PREFIX_PATH="$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"
