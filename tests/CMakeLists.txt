@@ -46,4 +46,7 @@ foreach(folder IN LISTS folders)
   target_link_libraries(test_${folder} PRIVATE costep_private GTest::gmock_main)
   add_test(NAME ${folder} COMMAND test_${folder} --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+  if(COSTEP_RPC_LIBRARIES AND NOT COSTEP_SANITIZE) # nothing is left to skip for
+    set_tests_properties(${folder} PROPERTIES FAIL_REGULAR_EXPRESSION "  SKIPPED ")
+  endif()
 endforeach()

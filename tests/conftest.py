@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import signal
 
 import pytest
@@ -19,6 +20,26 @@ def pytest_collection_modifyitems(config, items):
         rest = [item for item in items if "device" not in item.fixturenames]
         config.hook.pytest_deselected(items=rest)
         items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+def _fail_if_skipped(report):
+    """In CI only the machine is a reason to skip, and never a package."""
+    if report.skipped and os.environ.get("COSTEP_CI"):
+        reason = str(report.longrepr[-1])
+        if not re.search("GPU|NCCL|nvcc|x86|needs root|right to mount", reason):
+            report.outcome = "failed"
+            report.longrepr = f"CI may not skip this: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -48,9 +48,7 @@ inline void fork_ranks(
       at::set_num_threads(1);  // OpenMP's threads do not survive a fork
       alarm(120);
       try {
-        const Interrupt none;
-        detail::Deadline deadline({}, none);
-        body(detail::Store::file(path, deadline), rank);
+        body(detail::Store::file(path), rank);
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
       }

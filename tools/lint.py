@@ -25,6 +25,7 @@ LAYERS = {
     "checkpoint": BELOW_ALL | {"optim/", "comm/"},
     "parallel": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
     "averaging": BELOW_ALL | {"optim/", "comm/", "checkpoint/", "parallel/"},
+    "elastic": BELOW_ALL | {"comm/", "checkpoint/"},
     "rpc": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
 }
 
@@ -45,7 +46,11 @@ def layering_holds(files: list[Path]) -> bool:
                 r'#include [<"]costep/(?:detail/)?(\w+/|\w+\.h)',
                 file.read_text(),
             )
-            allowed = LAYERS[match[1]] | {f"{match[1]}/", "error.h"}
+            allowed = LAYERS[match[1]] | {
+                f"{match[1]}/",
+                "error.h",
+                "base_error.h",
+            }
             for name in sorted(set(used) - allowed):
                 print(f"{file}: {match[1]}/ may not include costep/{name}")
                 holds = False

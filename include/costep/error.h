@@ -3,20 +3,23 @@
 #include <c10/util/StringUtil.h>
 
 #include <functional>
-#include <stdexcept>
+
+#include "costep/base_error.h"
 
 namespace costep {
 
-/// The caller's mistake: a bad argument, or calls in the wrong order.
-class UsageError : public std::runtime_error {
+/// The caller's mistake: a bad argument, or calls in the wrong order. Nothing
+/// has changed.
+class UsageError : public Error {
  public:
-  using std::runtime_error::runtime_error;
+  using Error::Error;
 };
 
-/// A failure of communication: a dead, late or disagreeing peer.
-class CommError : public std::runtime_error {
+/// A failure of communication: a dead, late or disagreeing peer. A group has
+/// then failed for good; RPC goes on between the living.
+class CommError : public Error {
  public:
-  using std::runtime_error::runtime_error;
+  using Error::Error;
 };
 
 /// Called about every 20 ms during a long wait, which it ends by throwing.

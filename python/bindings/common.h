@@ -29,6 +29,11 @@ inline void translate_errors() {
       raise("UsageError", caught);
     } catch (const CommError& caught) {
       raise("CommError", caught);
+    } catch (const Error& caught) {
+      if (typeid(caught) != typeid(Error)) {
+        throw;  // for the module that knows its class
+      }
+      raise("Error", caught);
     }
   });
 }

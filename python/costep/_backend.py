@@ -1,16 +1,47 @@
 """The torch.distributed back end "costep"."""
 
+import sys
+from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from costep import _comm
 from costep._groups import is_ours, native, process_group
 from costep._thread_globals import current_rank
+from costep._torch_private import built_accelerator
+
+_joined: ContextVar[_comm.Group | None] = ContextVar("joined", default=None)
+
+
+def init_again(
+    backend: str,
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta | None,
+) -> None:
+    """`init_process_group`, without one more prefix on each traceback."""
+    hook = sys.excepthook
+    try:
+        dist.init_process_group(backend, None, timeout, size, rank, store)
+    finally:
+        sys.excepthook = hook
+
+
+def init_over(group: _comm.Group, backend: str, timeout: timedelta) -> None:
+    """Makes ranks that have joined already the default process group."""
+    token = _joined.set(group)
+    try:
+        init_again(backend, group.store(), group.rank(), group.size(), timeout)
+    finally:
+        _joined.reset(token)
 
 
 def _create(request: Any, _options: object) -> Any:
+    if joined := _joined.get():
+        return _comm.backend_over(joined)
     world = None
     if dist.is_initialized() and is_ours(process_group(None)):
         world = native(None)
@@ -26,7 +57,7 @@ def _create(request: Any, _options: object) -> Any:
 
 def register() -> None:
     """Makes the back end known. PyTorch's entry point calls this too."""
-    gpu = torch._C._get_accelerator().type  # what PyTorch was built for
+    devices = sorted({"cpu", built_accelerator()})
     dist.Backend.register_backend(
-        "costep", _create, extended_api=True, devices=sorted({"cpu", gpu})
+        "costep", _create, extended_api=True, devices=devices
     )

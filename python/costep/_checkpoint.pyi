@@ -1,5 +1,9 @@
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.distributed import Store
 
 from costep._comm import Group
 
@@ -24,6 +28,7 @@ def value_part(
     get: Callable[[], Any],
     set: Callable[[Any], object],
     is_stateful: bool,
+    layouts: Callable[[], Any] | None,
     /,
 ) -> Part: ...
 def model_part(
@@ -54,3 +59,26 @@ def read(
     directory: bytes, names: list[str] | None, rank: int | None, /
 ) -> dict[str, Any]: ...
 def exists(directory: bytes, /) -> bool: ...
+def run_elastic(
+    program: object,
+    steps: int,
+    min_ranks: int,
+    directory: bytes | None,
+    save_every: timedelta | float,
+    snapshot_every: int | None,
+    copies: int,
+    silence: timedelta | float,
+    patience: timedelta | float,
+    timeout: timedelta | float,
+    store: Store | None,
+    /,
+) -> bool: ...
+
+class Batches:
+    def __init__(
+        self, samples: int, batch_size: int, shuffle: bool, seed: int, /
+    ) -> None: ...
+    def steps_per_pass(self) -> int: ...
+    def share(
+        self, index: int, rank: int, size: int, /
+    ) -> tuple[Tensor, float]: ...

@@ -16,6 +16,7 @@ from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep._replica import CommHook, Replica
 from costep.optim import Optimizer, ZeroRedundancyOptimizer, _fusing
+from costep.optim._optimizer import unwrapped
 from costep.optim._zero import rule_optimizer
 
 _Device = int | str | torch.device
@@ -402,6 +403,7 @@ class _ReducerStandIn:
 def _costep_optimizer(optimizer: object) -> Optimizer:
     ours = rule_optimizer(optimizer)
     if ours is None:
+        optimizer = unwrapped(optimizer)
         kind = type(getattr(optimizer, "optim", optimizer))
         raise UsageError(
             "only costep.optim's rules can be fused, not "

@@ -3,15 +3,19 @@
 from torch.distributed import DistBackendError
 
 
-class UsageError(ValueError, RuntimeError):
+class Error(RuntimeError):
+    """The base class of every exception of costep's."""
+
+
+class UsageError(Error, ValueError):
     """The caller's mistake: a bad argument, or calls in the wrong order."""
 
 
-class CommError(DistBackendError):
+class CommError(Error, DistBackendError):
     """A failure of communication: a dead, late or disagreeing peer."""
 
 
-class CheckpointError(RuntimeError):
+class CheckpointError(Error):
     """A checkpoint cannot be written, or is missing, damaged or mismatched."""
 
 

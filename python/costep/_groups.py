@@ -3,7 +3,7 @@
 import atexit
 import sys
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -59,30 +59,3 @@ def _end_nccl(backend: Any) -> None:
 
 def is_ours(group: dist.ProcessGroup) -> bool:
     return "cpu:costep" in dist.get_backend_config(group)
-
-
-class Counters(NamedTuple):
-    """What one rank has done in one group."""
-
-    calls: int
-    bytes: int
-    """Of the tensors passed as inputs, or in place."""
-    waited: float
-    """Seconds spent waiting for peers and the network."""
-
-
-def counters(group: dist.ProcessGroup | None = None) -> Counters:
-    """This rank's counters in a group of the back end "costep".
-
-    >>> import costep, torch
-    >>> def work(rank):
-    ...     dist.all_reduce(torch.ones(10))
-    ...     return costep.counters()[:2]
-    >>> costep.spawn(work, 2, threads=True)
-    [(1, 40), (1, 40)]
-    """
-    group = process_group(group)
-    if not is_ours(group):
-        backend = dist.get_backend(group)
-        raise UsageError(f'only the back end "costep" counts, not "{backend}"')
-    return Counters(*_comm.Group(group).counters())

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,17 @@ class Mirror:
     ) -> Result: ...
     def apply_gradients(
         self, source: Optimizer, grads: Iterable[Tensor | None], /
+    ) -> Result: ...
+    def has_subclasses(self, source: Optimizer, /) -> bool: ...
+    def step_shards(
+        self,
+        source: object,
+        grads: Iterable[Tensor | None],
+        kinds: Sequence[int],
+        add_up: Callable[[list[float]], float],
+        scaler_scale: Tensor | None,
+        found_inf: Tensor | None,
+        /,
     ) -> Result: ...
     def step_param(
         self,

@@ -10,21 +10,9 @@
 #include "costep/comm/spawn.h"
 #include "costep/optim/lr_scheduler.h"
 #include "costep/parallel/data_parallel.h"
+#include "tests/scratch.h"
 
 namespace costep::testing {
-
-/// A directory that lasts as long as a test.
-struct Scratch {
-  Scratch() {
-    std::string pattern = ::testing::TempDir() + "costep-XXXXXX";
-    path = mkdtemp(pattern.data());
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { std::filesystem::remove_all(path); }
-
-  std::filesystem::path path;
-};
 
 inline auto is_refused(const char* cause) {
   return ::testing::ThrowsMessage<checkpoint::CheckpointError>(

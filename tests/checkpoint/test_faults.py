@@ -137,11 +137,11 @@ def test_no_flipped_bit_goes_unnoticed(tmp_path):
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
     manifest = saved / MANIFEST
     manifest.write_text(
-        manifest.read_text().replace('"version":1', '"version":2')
+        manifest.read_text().replace('"version":1', '"version":3')
     )
     before = listing(saved)
-    assert_refused(saved, f"{MANIFEST}.*version 2.*upgrade")
-    with pytest.raises(CheckpointError, match="version 2"):
+    assert_refused(saved, f"{MANIFEST}.*version 3.*upgrade")
+    with pytest.raises(CheckpointError, match="version 3"):
         checkpoint.save({"step": 1}, saved)
     assert listing(saved) == before
 

@@ -4,9 +4,11 @@
 #include "costep/comm/bootstrap/store.h"
 
 #include <sys/file.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "costep/base/descriptor.h"
@@ -21,7 +23,8 @@ TEST(Store, ALockedFileEndsTheWaitAtItsDeadline) {
   const detail::Descriptor file(mkstemp(path.data()));
   const Interrupt none;
   detail::Deadline deadline(std::chrono::milliseconds(100), none);
-  std::optional store = detail::Store::file(path, deadline);
+  std::optional store =
+      detail::Store(c10::make_intrusive<c10d::FileStore>(path, -1));
 
   ASSERT_EQ(flock(file.get(), LOCK_EX), 0);
   EXPECT_THAT([&] { store->set("key", "value", deadline); },
@@ -34,6 +37,31 @@ TEST(Store, ALockedFileEndsTheWaitAtItsDeadline) {
   EXPECT_EQ(store->get("key", later), "value");
   store.reset();
   std::filesystem::remove(path);
+}
+
+TEST(Store, ALogGivesAllWritersOneOrderAndSurvivesATornRecord) {
+  const std::string path = detail::Store::new_file();
+  const Interrupt none;
+  detail::Deadline deadline(std::chrono::seconds(60), none);
+  std::ofstream(path, std::ios::app) << "\ns 1-2 x6b x7";
+  std::vector<std::string> winners(4);
+  std::vector<std::jthread> writers;
+  writers.reserve(winners.size());
+  for (std::string& winner : winners) {
+    writers.emplace_back([&] {
+      const detail::Store store = detail::Store::file(path);
+      detail::Deadline own = deadline;
+      winner =
+          store.claim("k", c10::str(&winner, std::string("\n \0", 3)), own);
+      for (int i = 0; i < 200; ++i) {
+        store.unwrap()->add("count", 2);
+      }
+    });
+  }
+  writers.clear();
+  const detail::Store store = detail::Store::file(path);
+  EXPECT_THAT(winners, ::testing::Each(store.peek("k", deadline).value()));
+  EXPECT_EQ(store.unwrap()->add("count", 0), 1600);
 }
 
 /// Lets the `present` of three ranks meet, and returns what each then hears

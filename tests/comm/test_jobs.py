@@ -69,6 +69,15 @@ def test_open_mpi():
     assert trained(output_of([([*mpirun, *CPP], {})])) == everyone(3, "local")
 
 
+@pytest.mark.skipif(not shutil.which("from_mpi"), reason="needs Open MPI")
+def test_a_group_from_an_mpi_communicator():
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "4"]
+    output = output_of([([*mpirun, "from_mpi"], {})])
+    for rank in range(2):
+        for slope in (2, 3):
+            assert f"rank {rank} of 2: slope {slope}\n" in output
+
+
 def test_the_variables_of_a_slurm_step():
     step = {
         "SLURM_STEP_NUM_TASKS": 2,

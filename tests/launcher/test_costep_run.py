@@ -88,3 +88,27 @@ def test_misuse_is_named(arguments, status, message):
     result = run("costep-run", *arguments)
     assert result.returncode == status
     assert message in result.stderr
+
+
+def respawning(count, script):
+    return run("costep-run", "--respawn", count, *job(2, script)[1:])
+
+
+def test_a_dead_rank_is_replaced_while_the_others_run(tmp_path):
+    script = f"""cd {tmp_path}
+        if [ $RANK = 1 ]; then mkdir first && kill -9 $$; touch second; fi
+        until [ -e second ]; do sleep 0.01; done; echo ended"""
+    result = respawning(1, script)
+    assert result.returncode == 0
+    assert sorted(result.stdout.splitlines()) == ["[0] ended", "[1] ended"]
+
+
+def test_replacements_run_out():
+    result = respawning(3, "echo started; exit 7")
+    assert (result.returncode, result.stdout.count("started")) == (7, 5)
+    assert respawning("x", "true").returncode == 2
+
+
+def test_a_finished_job_ends_its_spare_ranks():
+    script = "[ $RANK = 0 ] && echo done $$ >>$COSTEP_VERDICT || sleep 600"
+    assert respawning(1, script).returncode == 0

@@ -1,4 +1,4 @@
-"""Sharded DTensor parameters, which take the ATen path."""
+"""Sharded DTensor parameters, whose local shards the kernels update."""
 
 import torch
 import torch.distributed as dist

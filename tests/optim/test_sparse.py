@@ -8,7 +8,9 @@ from tests.optim.rules import clones_of, set_grads
 
 pytestmark = [
     pytest.mark.usefixtures("device"),
-    pytest.mark.skipif(DEVICE == "sim", reason="it has no sparse tensors"),
+    pytest.mark.skipif(
+        DEVICE == "sim", reason="that GPU has no sparse tensors"
+    ),
 ]
 
 CASES = [

@@ -27,6 +27,7 @@ def soak(*arguments, plant=""):
     "arguments",
     [
         ("faults", "--seed", 2, 4, 5, 8, 9, 13, 16),
+        ("elastic", "--seed", *range(6)),
         ("folders", "--seed", *range(100), 2119),
     ],
 )

@@ -14,8 +14,12 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <fstream>
 #include <iostream>
+#include <iterator>
 #include <optional>
+#include <set>
+#include <sstream>
 #include <vector>
 
 #include "costep/base/cores.h"
@@ -43,15 +47,40 @@ int free_port() {
   return found ? ntohs(address.sin_port) : 29500;
 }
 
+/// Makes a file without a name, and puts its path into a variable.
+std::string share_file(const char* variable) {
+  const int file = checked(memfd_create(variable, MFD_CLOEXEC),
+                           "cannot create a file in memory");
+  fchmod(file, S_IRUSR | S_IWUSR);
+  std::string path =
+      "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
+  setenv(variable, path.c_str(), 1);
+  return path;
+}
+
+/// How an elastic job has ended, as its ranks append it to a file.
+struct Verdict {
+  explicit Verdict(const std::string& path) {
+    std::ifstream file(path);
+    for (std::string line; std::getline(file, line);) {
+      std::istringstream words(line);
+      words >> word;
+      finishers = {std::istream_iterator<pid_t>(words), {}};
+    }
+  }
+
+  std::string word;           ///< "done", "failed", or empty while it runs
+  std::set<pid_t> finishers;  ///< the process groups that have completed it
+};
+
 /// Sets the variables that all ranks share. Their store is a file without a
-/// name, so nothing listens on a port and nothing outlives the job.
+/// name, so nothing listens on a port and nothing outlives the job. A store at
+/// HOST:PORT, which joins several launchers, takes its place.
 void describe_job(int ranks) {
-  const int store = checked(memfd_create("costep-store", MFD_CLOEXEC),
-                            "cannot create the job's store");
-  fchmod(store, S_IRUSR | S_IWUSR);
-  const std::string path =
-      "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(store);
-  setenv("COSTEP_STORE", path.c_str(), 1);
+  const char* given = getenv("COSTEP_STORE");
+  if (given == nullptr || std::strchr(given, ':') == nullptr) {
+    share_file("COSTEP_STORE");
+  }
   setenv("WORLD_SIZE", std::to_string(ranks).c_str(), 1);
   setenv("LOCAL_WORLD_SIZE", std::to_string(ranks).c_str(), 1);
   setenv("MASTER_ADDR", "127.0.0.1", 1);
@@ -79,13 +108,11 @@ int take_signals() {
 
 class Job {
  public:
-  Job(int ranks, char** command) : signals_(take_signals()) {
+  Job(int ranks, std::optional<int> respawns, char** command)
+      : signals_(take_signals()), respawns_(respawns), command_(command) {
     describe_job(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      setenv("RANK", std::to_string(rank).c_str(), 1);
-      setenv("LOCAL_RANK", std::to_string(rank).c_str(), 1);
-      processes_.push_back(start(rank, command));
-      guardian_.guard(processes_.back().pid);
+      processes_.push_back(launch(rank));
     }
   }
 
@@ -105,10 +132,18 @@ class Job {
         end(*status_, SIGKILL);
       }
     }
-    return status_.value_or(0);
+    return status_.value_or(Verdict(verdict_).word == "done" ? 0 : unreplaced_);
   }
 
  private:
+  Process launch(int rank) const {
+    setenv("RANK", std::to_string(rank).c_str(), 1);
+    setenv("LOCAL_RANK", std::to_string(rank).c_str(), 1);
+    Process process = start(rank, command_);
+    guardian_.guard(process.pid);
+    return process;
+  }
+
   /// Sleeps until there is output or a signal, and copies the output.
   void pump() {
     std::vector<pollfd> watched{{signals_, POLLIN}};
@@ -149,17 +184,40 @@ class Job {
       output.finish();
     }
     const bool exited = child.si_code == CLD_EXITED;
-    if (status_ || (exited && child.si_status == 0)) {
-      return;
+    const int status = exited ? child.si_status : 128 + child.si_status;
+    const Verdict verdict(verdict_);
+    const auto has_finished = [&](const Process& each) {
+      return verdict.finishers.contains(each.pid);
+    };
+    // A rank that is frozen or still starting has no more part in a done job.
+    const bool is_spare = verdict.word == "done" && !has_finished(process);
+    if (!status_ && status != 0 && !is_spare) {
+      const auto rank = static_cast<int>(&process - processes_.data());
+      std::cerr << "costep-run: rank " << rank;
+      if (exited) {
+        std::cerr << " exited with status " << child.si_status;
+      } else {
+        std::cerr << " ended on signal " << child.si_status << " ("
+                  << strsignal(child.si_status) << ")";
+      }
+      if (!respawns_ || !verdict.word.empty()) {
+        // The ranks of a failed job all raise, and one has the cause to print.
+        end(status, verdict.word == "failed" ? 0 : SIGTERM);
+      } else if (*respawns_ > 0) {
+        std::cerr << "; replacing it";
+        --*respawns_;
+        process = launch(rank);
+      } else if (unreplaced_ == 0) {
+        unreplaced_ = status;
+      }
+      std::cerr << "\n";
     }
-    std::cerr << "costep-run: rank " << &process - processes_.data();
-    if (exited) {
-      std::cerr << " exited with status " << child.si_status << "\n";
-    } else {
-      std::cerr << " ended on signal " << child.si_status << " ("
-                << strsignal(child.si_status) << ")\n";
+    if (!status_ && verdict.word == "done" &&
+        std::ranges::none_of(processes_, [&](const Process& each) {
+          return each.running && has_finished(each);
+        })) {
+      end(0, SIGKILL);
     }
-    end(exited ? child.si_status : 128 + child.si_status, SIGTERM);
   }
 
   /// Signals every rank. The first call sets the job's exit status.
@@ -176,6 +234,10 @@ class Job {
   }
 
   int signals_;
+  std::optional<int> respawns_;  // that are left
+  char** command_;
+  const std::string verdict_ = share_file("COSTEP_VERDICT");
+  int unreplaced_ = 0;  // the status of the first such rank
   Guardian guardian_;
   std::vector<Process> processes_;
   std::optional<int> status_;
@@ -184,8 +246,8 @@ class Job {
 
 }  // namespace
 
-int run_job(int ranks, char** command) {
-  return Job(ranks, command).supervise();
+int run_job(int ranks, std::optional<int> respawns, char** command) {
+  return Job(ranks, respawns, command).supervise();
 }
 
 }  // namespace costep::launcher

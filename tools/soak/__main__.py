@@ -5,11 +5,12 @@ import sys
 import time
 from pathlib import Path
 
-from . import faults, folders, fuzz, long, processes, ranks, scale
+from . import elastic, faults, folders, fuzz, long, processes, ranks, scale
 from .report import Request
 
 PARTS = {
     "faults": faults.run,
+    "elastic": elastic.run,
     "long": long.run,
     "ranks": ranks.run,
     "scale": scale.run,
@@ -30,7 +31,7 @@ def main() -> bool:
         action="extend",
         default=[],
         metavar="N",
-        help="only these seeds, in faults, fuzz and folders",
+        help="only these seeds, in faults, elastic, fuzz and folders",
     )
     add("--fraction", type=float, default=1, help="of the runs, steps or time")
     args = parser.parse_args()

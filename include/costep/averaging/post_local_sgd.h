@@ -33,10 +33,11 @@ template <class Module>
     const PostLocalSGDOptions& setup = {}) {
   PostLocalSGDOptimizerOptions options{.average_state = setup.average_state};
   if (setup.average_buffers) {
-    options.buffers = ddp.module()->buffers();
+    options.buffers =
+        detail::tensors_in(detail::named_buffers_of(ddp.module()));
   }
   PostLocalSGDOptimizer wrapped(optimizer, averager, options);
-  detail::require_whole_model(ddp.module()->named_parameters().pairs(),
+  detail::require_whole_model(detail::named_parameters_of(ddp.module()),
                               wrapped.parameters());
   const auto state = std::make_shared<PostLocalSGDState>(
       averager->group(), setup.subgroup, averager->warmup_steps(),

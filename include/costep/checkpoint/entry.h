@@ -1,18 +1,22 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <set>
 
 #include "costep/checkpoint/value.h"
+#include "costep/detail/checkpoint/models.h"
 
 namespace at {
 struct Generator;
 }
 
 namespace torch::optim {
+class LRScheduler;
 class Optimizer;
-}
+class ReduceLROnPlateauScheduler;
+}  // namespace torch::optim
 
 namespace costep {
 class LrScheduler;
@@ -32,8 +36,11 @@ PartPtr part_of(T&& object);
 /// A name, and an object that save() reads and load() writes. The object must
 /// outlive the entry. It may be:
 ///
-/// - a module, its holder, or its DistributedDataParallel;
-/// - an Optimizer in any placement, one of LibTorch's, or an LrScheduler;
+/// - a module, its holder, a torch::jit::Module, or a DistributedDataParallel;
+/// - a std::vector of tensors, which is filled in place if any of them is a
+///   parameter, and is otherwise replaced;
+/// - an Optimizer in any placement, or one of LibTorch's;
+/// - an LrScheduler, or one of LibTorch's schedulers;
 /// - a DistributedOptimizer, a RemoteModule, or an RRef to a tensor;
 /// - an at::Generator, or a tensor, which is filled in place if it is defined;
 /// - a Value, or a variable of a type that one can be made from;
@@ -78,34 +85,50 @@ PartPtr random_part(PartPtr part);
 
 /// Without `set` it cannot be loaded. An object with `is_stateful` is given an
 /// empty dict where it has to start afresh.
+///
+/// `layouts` stands in for `get` in saying how to divide what is loaded.
 PartPtr value_part(std::function<Value()> get, Setter set,
-                   bool is_stateful = false);
+                   bool is_stateful = false,
+                   std::function<Value()> layouts = {});
 
 /// Without `set`, the tensors of `get` are filled in place.
 PartPtr model_part(std::function<ModelState()> get, Setter set = {});
+
+/// A model that is stored as a list.
+PartPtr parameters_part(const std::vector<at::Tensor>& params);
 
 PartPtr tensor_part(const at::Tensor& tensor);
 PartPtr generator_part(const at::Generator& generator);
 PartPtr optimizer_part(const Optimizer& optimizer);
 PartPtr scheduler_part(LrScheduler& scheduler);
+PartPtr scheduler_part(torch::optim::LRScheduler& scheduler);
+PartPtr scheduler_part(torch::optim::ReduceLROnPlateauScheduler& scheduler);
 
 /// With `all`, the optimizer has this rank's share of those parameters.
 PartPtr libtorch_part(torch::optim::Optimizer& optimizer,
                       const std::optional<std::vector<at::Tensor>>& all = {});
 
-/// `module` is a pointer, or acts as one.
-PartPtr module_part(const auto& module) {
-  return model_part([module] {
-    ModelState state;
-    for (const auto& param : module->named_parameters()) {
-      state.items.emplace_back(param.key(), param.value());
-    }
-    for (const auto& buffer : module->named_buffers()) {
-      state.items.emplace_back(buffer.key(), buffer.value());
-      state.buffers.insert(buffer.key());
-    }
-    return state;
-  });
+template <costep::detail::AnyModel Model>
+PartPtr module_part(const Model& model) {
+  if constexpr (costep::detail::TensorVector<Model>) {
+    return parameters_part(model);
+  } else {
+    return model_part([model] {
+      ModelState state;
+      for (auto& [name, param] : costep::detail::named_parameters_of(model)) {
+        state.items.emplace_back(name, param);
+      }
+      for (auto& [name, buffer] : costep::detail::named_buffers_of(model)) {
+        state.items.emplace_back(name, buffer);
+        state.buffers.insert(name);
+      }
+      return state;
+    });
+  }
+}
+
+inline bool is_parameter(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && tensor.is_leaf();
 }
 
 template <class T>
@@ -141,7 +164,7 @@ PartPtr present_part(T&& object) {
                        }) {
     static_assert(kIsNamed, "a temporary would not outlive its entry");
     return libtorch_part(object.optim(), object.parameters());
-  } else if constexpr (std::same_as<T, LrScheduler&>) {
+  } else if constexpr (kIsNamed && requires { scheduler_part(object); }) {
     return scheduler_part(object);
   } else if constexpr (std::same_as<Plain, at::Generator>) {
     return generator_part(object);
@@ -150,11 +173,12 @@ PartPtr present_part(T&& object) {
         [&object] { return Value(object.state_dict()); },
         [&object](const Value& saved) { object.load_state_dict(saved); },
         /*is_stateful=*/true);
-  } else if constexpr (requires { object->named_buffers(); }) {
+  } else if constexpr (costep::detail::NativeModule<Plain> ||
+                       costep::detail::ScriptModule<Plain>) {
     return module_part(object);
   } else if constexpr (kIsNamed && requires { object.named_buffers(); }) {
     return module_part(&object);
-  } else if constexpr (requires { object.module()->named_buffers(); }) {
+  } else if constexpr (requires { module_part(object.module()); }) {
     return module_part(object.module());
   } else if constexpr (std::same_as<Plain, at::Tensor>) {
     if constexpr (kIsVariable) {
@@ -174,6 +198,11 @@ PartPtr present_part(T&& object) {
     static_assert(std::convertible_to<T, Value>,
                   "a checkpoint cannot hold this type, or not as a temporary; "
                   "see Entry, or give it state_dict() and load_state_dict()");
+    if constexpr (costep::detail::TensorVector<Plain>) {
+      if (std::ranges::any_of(object, is_parameter)) {
+        return parameters_part(object);
+      }
+    }
     if constexpr (kIsVariable) {
       return variable_part(object);
     } else {

@@ -1,15 +1,16 @@
 #pragma once
 
 #include <sstream>
-#include <stdexcept>
+
+#include "costep/base_error.h"
 
 namespace costep::checkpoint {
 
 /// A checkpoint cannot be written, or is missing, damaged, of a newer format or
 /// of another model.
-class CheckpointError : public std::runtime_error {
+class CheckpointError : public Error {
  public:
-  using std::runtime_error::runtime_error;
+  using Error::Error;
 };
 
 namespace detail {

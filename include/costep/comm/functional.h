@@ -7,6 +7,7 @@
 // gradient is that of the sum of all ranks' losses. Ranks are numbered within
 // the group.
 
+#include <optional>
 #include <vector>
 
 #include "costep/comm/group.h"
@@ -60,5 +61,22 @@ std::vector<at::Tensor> gather(const at::Tensor& x, int root,
 /// On rank r, the root's xs[r]. Other ranks' `xs` may be empty, or else get
 /// gradients of zero.
 at::Tensor scatter(at::TensorList xs, int root, const Group& group);
+
+/// The tensors and options of a batch normalisation. Any may be undefined.
+struct BatchNormState {
+  at::Tensor weight;
+  at::Tensor bias;
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  at::Tensor num_batches_tracked;
+  std::optional<double> momentum = 0.1;  ///< none for a cumulative average
+  double eps = 1e-5;
+};
+
+/// Normalises each channel, which is dimension 1, by the mean and variance over
+/// all ranks' `x`, and updates the running statistics. The ranks' batches may
+/// differ in size, and be empty.
+at::Tensor sync_batch_norm(const at::Tensor& x, const BatchNormState& state,
+                           const Group& group);
 
 }  // namespace costep::functional

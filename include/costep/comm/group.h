@@ -9,6 +9,7 @@
 #include "costep/comm/options.h"
 #include "costep/comm/reduce_op.h"
 #include "costep/comm/shared_block.h"
+#include "costep/comm/timings.h"
 #include "costep/comm/work.h"
 #include "costep/error.h"
 
@@ -24,9 +25,19 @@ class Group;
 namespace detail {
 class GroupState;
 GroupState& state_of(const Group& group);
+
+/// Gives every rank the text of rank 0.
+using ShareText = std::function<std::string(const std::string&)>;
+
+/// Joins ranks that already have another way to talk. `all_hold` says whether
+/// its argument is true on every rank.
+Group connect_through(int rank, int size, const ShareText& share,
+                      const std::function<bool(bool)>& all_hold,
+                      const GroupOptions& options);
 }  // namespace detail
 
-/// What one rank has done in one group.
+/// What one rank has done in a group and its subgroups. Those include the
+/// channels of wrappers, optimizers and averagers.
 struct Counters {
   std::int64_t calls = 0;
   std::int64_t bytes = 0;  ///< of the tensors passed as inputs, or in place
@@ -68,6 +79,12 @@ class Group {
   static Group from_c10d(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                          const GroupOptions& options = {});
 
+  /// Joins the ranks of an MPI communicator, which all call this. MPI only
+  /// introduces them to each other. Include costep/mpi.h.
+  template <class Communicator>
+  static Group from_mpi(Communicator communicator,
+                        const GroupOptions& options = {});
+
   bool is_member() const { return state_ != nullptr; }
   int rank() const;  ///< of this handle, from 0
   int size() const;  ///< the number of ranks
@@ -79,6 +96,10 @@ class Group {
   bool shares_memory() const;
 
   Counters counters() const;  ///< of this rank, since the group was made
+
+  /// Where each rank's time has gone since the last call of this, or since the
+  /// group was made. It covers the subgroups. Every rank calls it.
+  Timings timings() const;
 
   std::chrono::milliseconds timeout() const;  ///< as in GroupOptions
   void set_timeout(std::chrono::milliseconds timeout) const;

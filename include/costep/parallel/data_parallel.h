@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "costep/detail/checkpoint/models.h"
 #include "costep/detail/parallel/replica.h"
 
 namespace costep {
@@ -28,44 +29,59 @@ class [[nodiscard]] NoSync {
   std::shared_ptr<detail::Reducer> reducer_;
 };
 
-/// Keeps the replicas of a torch::nn module alike. It starts them from rank 0's
+/// Keeps the replicas of a model alike. It starts them from rank 0's
 /// weights, and averages gradients over the ranks while backward() runs. A
 /// parameter that only some ranks use counts as having a zero gradient on the
 /// others. The averaging lasts as long as the wrapper, or an optimizer that is
-/// fused with it. `Module` is a module holder, or a shared pointer to a module.
+/// fused with it.
+///
+/// `Module` is a module holder, a shared pointer to a module, a
+/// torch::jit::Module, or a std::vector of tensors. The last has no forward():
+/// every backward pass that reaches its tensors is averaged.
 ///
 ///     DistributedDataParallel ddp(net, world);
 ///     loss(ddp(x), y).backward();
 template <class Module>
 class DistributedDataParallel {
   static_assert(
-      requires(Module module) { module->named_parameters(); },
+      detail::AnyModel<Module>,
       "DistributedDataParallel takes a module holder, as TORCH_MODULE defines, "
-      "or a std::shared_ptr to a module");
+      "a std::shared_ptr to a module, a torch::jit::Module or a std::vector of "
+      "tensors");
 
  public:
   /// Every rank calls this. If their models differ, all are told where.
   [[nodiscard]] DistributedDataParallel(Module module, const Group& group,
                                         const DataParallelOptions& options = {})
       : module_(checked(std::move(module))),
-        replica_({&*module_, module_->named_parameters().pairs(),
-                  options.broadcast_buffers ? module_->named_buffers().pairs()
-                                            : detail::Replica::TensorsByName(),
-                  [inner = module_] { return inner->named_buffers().pairs(); }},
-                 group, options) {}
+        replica_(
+            {identity(), detail::named_parameters_of(module_),
+             options.broadcast_buffers ? detail::named_buffers_of(module_)
+                                       : detail::NamedList(),
+             [inner = module_] { return detail::named_buffers_of(inner); }},
+            group, options) {}
 
-  /// Calls the module's forward().
+  /// Calls the module's forward(). A torch::jit::Module takes its inputs one
+  /// by one, or in a std::vector.
   template <class... Inputs>
   decltype(auto) forward(Inputs&&... inputs) {
     if (c10::GradMode::is_enabled()) {
-      replica_.follow_module(module_->named_parameters().pairs());
+      replica_.follow_module(detail::named_parameters_of(module_));
     }
     replica_.before_forward();
     const auto call = [&]() -> decltype(auto) {
-      return module_->forward(std::forward<Inputs>(inputs)...);
+      if constexpr (detail::ScriptModule<Module> &&
+                    (!std::is_same_v<std::decay_t<Inputs>,
+                                     std::vector<c10::IValue>> &&
+                     ...)) {
+        return module_.forward({std::forward<Inputs>(inputs)...});
+      } else {
+        return detail::object_of(module_).forward(
+            std::forward<Inputs>(inputs)...);
+      }
     };
     const auto finish = [&] {
-      if (module_->is_training()) {
+      if (detail::object_of(module_).is_training()) {
         replica_.after_forward();
       }
     };
@@ -93,9 +109,11 @@ class DistributedDataParallel {
   const Group& group() const { return replica_.group(); }
 
   /// As the module's.
-  std::vector<at::Tensor> parameters() const { return module_->parameters(); }
-  void train(bool on = true) { module_->train(on); }
-  void eval() { module_->eval(); }
+  std::vector<at::Tensor> parameters() const {
+    return detail::tensors_in(detail::named_parameters_of(module_));
+  }
+  void train(bool on = true) { detail::object_of(module_).train(on); }
+  void eval() { train(false); }
 
   /// Shares out the optimizer's update, for as long as the optimizer lives:
   /// each rank of a host updates a shard of every parameter, and keeps only
@@ -139,10 +157,22 @@ class DistributedDataParallel {
 
  private:
   static Module checked(Module module) {
-    if (!module) {
-      detail::refuse("DistributedDataParallel: the module is empty");
+    if constexpr (detail::NativeModule<Module>) {
+      if (!module) {
+        detail::refuse("DistributedDataParallel: the module is empty");
+      }
     }
     return module;
+  }
+
+  const void* identity() const {
+    if constexpr (detail::NativeModule<Module>) {
+      return &*module_;
+    } else if constexpr (detail::ScriptModule<Module>) {
+      return module_._ivalue().get();
+    } else {
+      return module_.empty() ? nullptr : module_[0].unsafeGetTensorImpl();
+    }
   }
 
   Module module_;

@@ -25,7 +25,7 @@ struct Failure {
 };
 
 /// The called function threw.
-class RemoteError : public std::runtime_error {
+class RemoteError : public Error {
  public:
   explicit RemoteError(Failure failure);
 

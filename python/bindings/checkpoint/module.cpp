@@ -1,10 +1,10 @@
-// costep._checkpoint: the C++ half of costep.checkpoint. Saves and loads run
-// without the GIL, and their parts take it to call Python.
+// costep._checkpoint: the C++ half of costep.checkpoint and costep.elastic.
+// Saves and loads run without the GIL, and their parts take it to call Python.
 
 #include <pybind11/stl.h>
 
 #include "bindings/checkpoint/convert.h"
-#include "bindings/checkpoint/gil.h"
+#include "bindings/checkpoint/entries.h"
 #include "bindings/checkpoint/optimizer.h"
 #include "costep/checkpoint/checkpoint.h"
 #include "costep/checkpoint/communicator.h"
@@ -17,19 +17,32 @@ namespace {
 namespace parts = checkpoint::detail;
 using checkpoint::Value;
 
-/// A PartPtr for Python, which has no use for the class behind it.
-struct PartHandle {
-  parts::PartPtr part;
-};
+py::object dtensors() { return py::module_::import("costep._dtensor"); }
 
-using Entries = std::vector<std::pair<std::string, PartHandle>>;
+std::optional<parts::LocalPart> local_part(const at::Tensor& tensor) {
+  using Numbers = std::vector<std::int64_t>;
+  using Cell = std::tuple<Numbers, Numbers, Numbers>;
+  return under_gil([&]() -> std::optional<parts::LocalPart> {
+    const py::object found = dtensors().attr("local_part")(from_value(tensor));
+    if (found.is_none()) {
+      return std::nullopt;
+    }
+    const auto [local, cells, owners] =
+        found.cast<std::tuple<py::object, std::vector<Cell>, std::string>>();
+    parts::LocalPart part{to_value(local).as<at::Tensor>(), {}, owners};
+    for (const auto& [offsets, sizes, local_offsets] : cells) {
+      part.cells.push_back({{offsets, sizes}, local_offsets});
+    }
+    return part;
+  });
+}
 
-checkpoint::State state_of(const Entries& entries) {
-  checkpoint::State state;
-  for (const auto& [name, handle] : entries) {
-    state.emplace_back(name, handle.part);
-  }
-  return state;
+at::Tensor divided_like(const at::Tensor& model, const at::Tensor& local) {
+  return under_gil([&] {
+    return to_value(dtensors().attr("divided_like")(from_value(model),
+                                                    from_value(local)))
+        .as<at::Tensor>();
+  });
 }
 
 parts::Setter setter(py::object set) {
@@ -56,14 +69,20 @@ void bind_parts(py::module_& module) {
   module.def("random_part", [](const PartHandle& inner) {
     return PartHandle{parts::random_part(inner.part)};
   });
-  module.def("value_part", [](const std::string& path, py::object get,
-                              py::object set, bool is_stateful) {
-    const auto convert = [path](py::handle function) {
-      return to_value(function(), path);
-    };
-    return PartHandle{parts::value_part(with_gil(std::move(get), convert),
-                                        setter(std::move(set)), is_stateful)};
-  });
+  module.def(
+      "value_part", [](const std::string& path, py::object get, py::object set,
+                       bool is_stateful, py::object layouts) {
+        const auto convert = [path](py::handle function) {
+          return to_value(function(), path);
+        };
+        std::function<Value()> get_layouts;
+        if (!layouts.is_none()) {
+          get_layouts = with_gil(std::move(layouts), convert);
+        }
+        return PartHandle{parts::value_part(with_gil(std::move(get), convert),
+                                            setter(std::move(set)), is_stateful,
+                                            get_layouts)};
+      });
   module.def("model_part", [](const std::string& path, py::object get,
                               py::object set) {
     const auto convert = [path](py::handle function) {
@@ -119,9 +138,7 @@ auto run(py::object make_entries, const std::string& directory,
   const parts::Communicator comm =
       group != nullptr ? parts::Communicator(*group, signal_check())
                        : parts::Communicator(signal_check());
-  const auto make_state = with_gil(
-      std::move(make_entries),
-      [](py::handle function) { return state_of(function().cast<Entries>()); });
+  const auto make_state = state_maker(std::move(make_entries));
   const py::gil_scoped_release no_gil;
   return kOperation(make_state, directory, comm);
 }
@@ -150,6 +167,8 @@ PYBIND11_MODULE(_checkpoint, module) {
           py::bytes(caught.what()).attr("decode")("utf-8", "backslashreplace"));
     }
   });
+  parts::distributed_tensors() = {local_part, divided_like};
+  bind_elastic(module);
   bind_parts(module);
   bind_serving(module);
   module.def("save", &run<&parts::save>);

@@ -60,7 +60,8 @@ class AdapterPart final : public parts::OptimizerPart {
     const auto placed = core();
     Value::List states(saved.states.size());
     for (const std::size_t index : own_indices()) {
-      states.at(index) = reader.decode(saved.states.at(index));
+      states.at(index) =
+          reader.decode(saved.states.at(index), &saved.params.at(index));
     }
     parts::Change python;
     std::optional<Owners> owners;

@@ -11,6 +11,7 @@
 #include "costep/comm/c10d/torch_backend.h"
 #include "costep/comm/functional.h"
 #include "costep/comm/functional/linear_map.h"
+#include "costep/comm/group_state.h"
 #include "costep/comm/spawn.h"
 #include "costep/comm/threads/alarm.h"
 #include "costep/comm/threads/thread_rank.h"
@@ -62,6 +63,28 @@ void bind_group(py::module_& module) {
       }))
       .def("backend", &Group::backend)
       .def("abort", &Group::abort, NoGil())
+      .def("store",
+           [](const Group& group) {
+             return detail::state_of(group)
+                 .store.value()
+                 .under("torch")
+                 .unwrap();
+           })
+      .def("rank", &Group::rank)
+      .def("size", &Group::size)
+      .def("timings",
+           [](const Group& group) {
+             const Timings timings = [&] {
+               const py::gil_scoped_release no_gil;
+               return group.timings();
+             }();
+             py::list ranks;
+             for (const auto& [compute, waiting, wire, bytes] : timings.ranks) {
+               ranks.append(py::make_tuple(compute, waiting, wire, bytes));
+             }
+             return py::make_tuple(ranks, timings.slowest(), timings.table(),
+                                   timings.numbers());
+           })
       .def("counters", [](const Group& group) {
         const Counters counters = group.counters();
         return std::tuple(
@@ -69,6 +92,7 @@ void bind_group(py::module_& module) {
             std::chrono::duration<double>(counters.waited).count());
       });
   module.def("create_backend", &create_backend);
+  module.def("backend_over", &detail::backend_over);
 }
 
 void bind_functional(py::module_& module) {
@@ -121,6 +145,16 @@ void bind_functional(py::module_& module) {
       },
       NoGil());
   module.def("gather", &F::gather, NoGil());
+  module.def(
+      "sync_batch_norm",
+      [](const at::Tensor& x,
+         const std::array<std::optional<at::Tensor>, 5>& own,
+         std::optional<double> momentum, double eps, const Group& group) {
+        const auto nth = [&](int i) { return own[i].value_or(at::Tensor()); };
+        return F::sync_batch_norm(
+            x, {nth(0), nth(1), nth(2), nth(3), nth(4), momentum, eps}, group);
+      },
+      NoGil());
   module.def(
       "scatter",
       [](const Tensors& xs, int root, const Group& group) {

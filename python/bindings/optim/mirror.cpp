@@ -105,10 +105,23 @@ void Mirror::read_groups(py::handle source, const py::list& groups) {
   swappable_ = py::module_::import("torch.__future__")
                    .attr("get_swap_module_params_on_conversion")()
                    .cast<bool>();
+  has_subclasses_ = false;
   core().for_each_param(
       [&](const ParamGroup&, std::size_t, const at::Tensor& param) {
-        swappable_ |= param.key_set().has(c10::DispatchKey::Python);
+        has_subclasses_ |= param.key_set().has(c10::DispatchKey::Python);
       });
+  swappable_ |= has_subclasses_;
+}
+
+bool Mirror::has_subclasses(py::handle source) {
+  const auto held = lock();
+  if (core().placement) {
+    return false;
+  }
+  publish(source);
+  pull_params(source);
+  rest();
+  return has_subclasses_;
 }
 
 void Mirror::forget() {

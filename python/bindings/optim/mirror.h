@@ -48,6 +48,9 @@ class Mirror {
   void step_param(py::handle source, const py::dict& options, std::size_t index,
                   py::handle param, py::handle grad);
 
+  /// Whether any parameter is of a subclass, and there is no placement.
+  bool has_subclasses(py::handle source);
+
   /// Lets go of every tensor, unless a placement needs them.
   void forget();
 
@@ -76,6 +79,7 @@ class Mirror {
   Snapshot states_seen_;
   std::optional<Loans> loans_;
   bool swappable_ = false;
+  bool has_subclasses_ = false;
 };
 
 }  // namespace costep::python

@@ -45,12 +45,17 @@ StepResult step(Mirror& mirror, py::handle source,
       [&] { clip_across_ranks(mirror, source, {}, options); });
 }
 
-StepResult apply_gradients(Mirror& mirror, py::handle source,
-                           const py::iterable& gradients) {
+std::vector<at::Tensor> gradients_from(const py::iterable& gradients) {
   std::vector<at::Tensor> grads;
   for (const py::handle grad : gradients) {
     grads.push_back(tensor_or_none(grad, "a gradient"));
   }
+  return grads;
+}
+
+StepResult apply_gradients(Mirror& mirror, py::handle source,
+                           const py::iterable& gradients) {
+  const std::vector<at::Tensor> grads = gradients_from(gradients);
   StepOptions options{.non_blocking = true};
   return run_step(
       mirror, source,
@@ -61,6 +66,35 @@ StepResult apply_gradients(Mirror& mirror, py::handle source,
         mirror.core().check_count(grads.size());
         clip_across_ranks(mirror, source, grads, options);
       });
+}
+
+/// The step of an optimizer over DTensors, whose `source` has their local
+/// shards. `add_up` takes a squared norm for each of `kinds`, which numbers
+/// the gradients by how they are divided, and returns the whole norm.
+StepResult step_shards(Mirror& mirror, py::handle source,
+                       const py::iterable& gradients,
+                       const std::vector<std::size_t>& kinds,
+                       const py::function& add_up, py::handle scaler_scale,
+                       py::handle found_inf) {
+  const std::vector<at::Tensor> grads = gradients_from(gradients);
+  StepOptions options{
+      .scaler_scale = tensor_or_none(scaler_scale, "grad_scale"),
+      .found_inf = tensor_or_none(found_inf, "found_inf"),
+      .non_blocking = true};
+  const StepResult result = run_step(
+      mirror, source,
+      [&](Optimizer& optimizer) {
+        return optimizer.apply_gradients(grads, options);
+      },
+      [&] {
+        if (!kinds.empty()) {
+          options.grad_norm = add_up(squared_norms_by_kind(mirror.core(), kinds,
+                                                           grads, options))
+                                  .cast<double>();
+        }
+      });
+  mirror.forget();
+  return result;
 }
 
 void zero_grad(Mirror& mirror, py::handle source, bool set_to_none) {
@@ -258,6 +292,8 @@ PYBIND11_MODULE(_optim, module) {
       .def(py::init<std::string>())
       .def("step", &step)
       .def("apply_gradients", &apply_gradients)
+      .def("step_shards", &step_shards)
+      .def("has_subclasses", &Mirror::has_subclasses)
       .def("step_param", &Mirror::step_param)
       .def("zero_grad", &zero_grad)
       .def("create_state", &create_state)

@@ -3,7 +3,6 @@
 #include <ATen/ops/ones.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "costep/optim/gradients.h"
@@ -44,33 +43,33 @@ std::vector<std::size_t> own_parts(const detail::OptimizerCore& core,
   return parts;
 }
 
-/// The squared norms of the other gradients, and of those of the `parts`.
-std::array<double, 2> measure_apart(const detail::OptimizerCore& core,
-                                    const std::vector<std::size_t>& parts,
-                                    std::span<const at::Tensor> grads,
-                                    const StepOptions& options) {
+}  // namespace
+
+std::vector<double> squared_norms_by_kind(const detail::OptimizerCore& core,
+                                          const std::vector<std::size_t>& kinds,
+                                          std::span<const at::Tensor> grads,
+                                          const StepOptions& options) {
   const py::gil_scoped_release released;
   double scale = 1 / options.loss_scale.value_or(1);
   if (options.scaler_scale.defined()) {
     scale /= at::Tensor(options.scaler_scale).item<double>();
   }
-  std::array<std::vector<detail::Gradient>, 2> kinds;
+  std::vector<std::vector<detail::Gradient>> sorted(std::ranges::max(kinds) +
+                                                    1);
   core.for_each_param(
       [&](const ParamGroup& group, std::size_t index, const at::Tensor& param) {
         const at::Tensor& grad = grads.empty() ? param.grad() : grads[index];
         if (grad.defined()) {
           detail::check_gradient(group.rule.erased().name, index, param, grad);
-          kinds[std::ranges::binary_search(parts, index) ? 1 : 0].push_back(
-              {&group, grad, index});
+          sorted[kinds.at(index)].push_back({&group, grad, index});
         }
       });
-  const auto norm = [&](const std::vector<detail::Gradient>& kind) {
+  std::vector<double> norms(sorted.size());
+  std::ranges::transform(sorted, norms.begin(), [&](const auto& kind) {
     return squared_norms(core.kernels, kind, scale, {.clipped = true}).clipped;
-  };
-  return {norm(kinds[0]), norm(kinds[1])};
+  });
+  return norms;
 }
-
-}  // namespace
 
 void clip_across_ranks(Mirror& mirror, py::handle source,
                        std::span<const at::Tensor> grads,
@@ -95,8 +94,13 @@ void clip_across_ranks(Mirror& mirror, py::handle source,
         "grad_norm_group needs each gradient in .grad, which shard_gradients "
         "and in_backward do not leave there; fuse without them");
   }
-  const auto [others, own] = measure_apart(core, parts, grads, options);
-  const auto norm = add_up(own, others).cast<double>();
+  std::vector<std::size_t> kinds(core.states.size() + 1, 0);
+  kinds.back() = 1;  // so that there are two, even without parts
+  for (const std::size_t index : parts) {
+    kinds[index] = 1;
+  }
+  const auto squares = squared_norms_by_kind(core, kinds, grads, options);
+  const auto norm = add_up(squares[1], squares[0]).cast<double>();
   options.grad_norm = norm;
   // A rank whose own gradients are finite must not clip by a peer's overflow.
   if (!std::isfinite(norm) &&

@@ -6,6 +6,13 @@
 
 namespace costep::python {
 
+/// The squared norm of the clipped gradients of each kind. `kinds` has a number
+/// for each parameter. Without `grads`, it measures each `.grad`.
+std::vector<double> squared_norms_by_kind(const detail::OptimizerCore& core,
+                                          const std::vector<std::size_t>& kinds,
+                                          std::span<const at::Tensor> grads,
+                                          const StepOptions& options);
+
 /// Where the parameters that `max_grad_norm` covers are only this rank's part
 /// of a model, puts the norm over all parts into `options`. The mirror must be
 /// up to date with `source`. Without `grads`, it measures each `.grad`.

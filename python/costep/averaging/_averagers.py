@@ -7,8 +7,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from costep import _averaging, _groups
+from costep._averaged_shards import Shards, divided, undivided
+from costep._dtensor import is_dtensor
 from costep._errors import UsageError
-from costep.averaging._base import Extras, ModelAverager, Params, flatten
+from costep._model_averager import Extras, ModelAverager, Params, flatten
 from costep.averaging._loads import LoadWatch
 from costep.optim._classic import SGD
 from costep.optim._functional import require_twin
@@ -31,6 +33,7 @@ class _NativeAverager(ModelAverager):
     def __init__(self, warmup_steps: int, process_group: Any) -> None:
         self.process_group = _groups.process_group(process_group)
         self._group = _groups.native(process_group)
+        self._shards = Shards(process_group)
         self._warmup_steps = integer("warmup_steps", warmup_steps)
 
     @property
@@ -62,13 +65,15 @@ class _NativeAverager(ModelAverager):
         if not self.is_due():
             self._native.step += 1
         elif self._native.is_due():
-            self._native.average_parameters(flatten(params), extras)
+            self._native.average_parameters(
+                *self._shards.of(flatten(params), extras)
+            )
         else:
-            self._native.synchronize(flatten(params), extras)
+            self._native.synchronize(*self._shards.of(flatten(params), extras))
             self._native.step += 1
 
     def synchronize(self, params: Params, extras: Extras = None) -> None:
-        self._native.synchronize(flatten(params), extras)
+        self._native.synchronize(*self._shards.of(flatten(params), extras))
 
     def state_dict(self) -> dict[str, Any]:
         return self._native.state_dict()
@@ -194,6 +199,17 @@ class DiLoCoAverager(_PeriodicAverager):
             error_decay,
         )
         self._loads = LoadWatch()
+        self._layouts: list[Any] = []  # the parameters, where they are DTensors
+
+    def _follow(self, params: list[Any]) -> None:
+        """Learns how the outer state is divided."""
+        was_whole = not self._layouts
+        self._layouts = params if any(map(is_dtensor, params)) else []
+        if was_whole and self._layouts:  # as a load may have left it
+            self._load(self._native.state_dict())
+
+    def _checkpoint_layouts(self) -> dict[str, Any]:
+        return {"parameters": self._layouts}
 
     def average_parameters(self, params: Params, extras: Extras = None) -> None:
         """Count a step, and take the turns that are due."""
@@ -201,6 +217,7 @@ class DiLoCoAverager(_PeriodicAverager):
         if not self._loads.params or self.is_due():
             params = flatten(params)
             self._loads.follow(params)
+            self._follow(params)
         super().average_parameters(params, extras)
 
     def reset(self) -> None:
@@ -217,11 +234,17 @@ class DiLoCoAverager(_PeriodicAverager):
         saved = super().state_dict()
         if self._loads.were_replaced():
             saved["parameters"] = []
-        return saved
+        tracks = divided(saved["parameters"], self._layouts)
+        return saved | {"parameters": tracks}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        self._load(dict(state_dict))
         self._loads.resumed()
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        if tracks := saved.get("parameters"):
+            saved["parameters"] = undivided(tracks, self._layouts)
+        self._native.load_state_dict(saved)
 
     def _notice_loads(self) -> None:
         if self._loads.were_replaced():

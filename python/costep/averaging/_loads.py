@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from costep._dtensor import local
+
 
 class LoadWatch:
     """Follows the loads into some parameters between one step and the next."""
@@ -54,7 +56,7 @@ class LoadWatch:
 
     def _differ(self) -> bool:
         return any(
-            not torch.equal(self.params[key].detach().cpu(), before)
+            not torch.equal(local(self.params[key]).detach().cpu(), before)
             for key, before in self._before.items()
         )
 
@@ -67,7 +69,7 @@ class LoadWatch:
         }
         versions = {key: param._version for key, param in own.items()}
         for key in own.keys() - self._before.keys():
-            self._before[key] = own[key].detach().to("cpu", copy=True)
+            self._before[key] = local(own[key]).detach().to("cpu", copy=True)
         try:
             yield
         finally:

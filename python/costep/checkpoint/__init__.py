@@ -24,9 +24,9 @@ import torch.distributed as dist
 
 from costep import _checkpoint, _comm, _groups
 from costep._errors import CheckpointError, CommError, UsageError
-from costep.checkpoint._filling import Claims
+from costep._per_rank import PerRank
+from costep.checkpoint._entries import state_parts
 from costep.checkpoint._future import SaveFuture
-from costep.checkpoint._values import PerRank
 
 __all__ = [
     "CheckpointError",
@@ -63,7 +63,7 @@ def save(
     group = _group(process_group, no_dist)
     path = os.fsencode(directory)
     with _wrapping_errors("cannot save to", directory):
-        _checkpoint.save(lambda: _parts(state), path, group)
+        _checkpoint.save(lambda: state_parts(state), path, group)
 
 
 def async_save(
@@ -91,7 +91,7 @@ def async_save(
     group = _group(process_group, no_dist)
     path = os.fsencode(directory)
     with _wrapping_errors("cannot save to", directory):
-        native = _checkpoint.async_save(lambda: _parts(state), path, group)
+        native = _checkpoint.async_save(lambda: state_parts(state), path, group)
     return SaveFuture(native)
 
 
@@ -111,7 +111,7 @@ def load(
     group = _group(process_group, no_dist)
     path = os.fsencode(directory)
     with _wrapping_errors("cannot load", directory):
-        _checkpoint.load(lambda: _parts(state), path, group)
+        _checkpoint.load(lambda: state_parts(state), path, group)
 
 
 def exists(directory: _Path) -> bool:
@@ -154,17 +154,6 @@ def _wrapping_errors(action: str, directory: _Path) -> Iterator[None]:
         raise CheckpointError(
             f'{action} "{directory}": {type(error).__name__}: {error}'
         ) from error
-
-
-def _parts(state: Mapping[str, Any]) -> list[tuple[str, _checkpoint.Part]]:
-    # It knows costep's optimizers and wrappers, which may import this module.
-    from costep.checkpoint._entries import parts_of
-
-    if not isinstance(state, Mapping):
-        raise UsageError(
-            f"the state must be a dict of entries, not {type(state).__name__}"
-        )
-    return parts_of(state, "", Claims())
 
 
 def _group(

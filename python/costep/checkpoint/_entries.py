@@ -10,15 +10,15 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-import costep
 from costep import _checkpoint, rpc
 from costep._checkpoint import Part
 from costep._errors import UsageError
+from costep._per_rank import PerRank
 from costep.checkpoint._filling import Claims, refiller, retyped
 from costep.checkpoint._optimizers import adapter_of
 from costep.checkpoint._schedulers import scheduler_part
-from costep.checkpoint._values import PerRank
 from costep.optim._in_backward import InBackwardHandle
+from costep.optim._optimizer import unwrapped
 
 # How objects hand out their state: PyTorch's, then generators of PyTorch and
 # NumPy, then those of `random`.
@@ -27,6 +27,14 @@ _ACCESSORS = (
     ("get_state", "set_state"),
     ("getstate", "setstate"),
 )
+
+
+def state_parts(state: Mapping[str, Any]) -> list[tuple[str, Part]]:
+    if not isinstance(state, Mapping):
+        raise UsageError(
+            f"the state must be a dict of entries, not {type(state).__name__}"
+        )
+    return parts_of(state, "", Claims())
 
 
 def parts_of(
@@ -42,7 +50,7 @@ def parts_of(
 
 
 def _part_of(holder: Any, key: str | int, path: str, claims: Claims) -> Part:
-    item = holder[key]
+    item = unwrapped(holder[key])
     if isinstance(item, PerRank):
         inner = _part_of(vars(item), "value", path, claims)
         return _checkpoint.per_rank_part(inner, item.on_resize)
@@ -71,6 +79,7 @@ def _part_of(holder: Any, key: str | int, path: str, claims: Claims) -> Part:
             claims.reserving(get),
             lambda saved: put(retyped(get(), saved)),
             hasattr(item, "load_state_dict"),
+            getattr(item, "_checkpoint_layouts", None),
         )
         return _checkpoint.random_part(part) if _is_generator(item) else part
     if isinstance(item, dict):
@@ -133,7 +142,7 @@ def _plain_part(holder: Any, key: str | int, path: str, claims: Claims) -> Part:
         if value is not holder[key]:
             holder[key] = value
 
-    return _checkpoint.value_part(path, lambda: holder[key], put, False)
+    return _checkpoint.value_part(path, lambda: holder[key], put, False, None)
 
 
 def _model_part(model: nn.Module, path: str, claims: Claims) -> Part:
@@ -159,11 +168,7 @@ def _model_part(model: nn.Module, path: str, claims: Claims) -> Part:
 
 def _unwrapped(model: nn.Module, key: str) -> str:
     """A key of `model`, without what data parallelism and compilation add."""
-    wrappers = (
-        costep.DistributedDataParallel,
-        nn.DataParallel,
-        nn.parallel.DistributedDataParallel,
-    )
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     kept = []
     module: nn.Module | None = model
     for word in key.split("."):

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from costep._dtensor import cut_like, is_dtensor, local
 from costep._errors import CheckpointError
-from costep.checkpoint._values import PerRank
+from costep._per_rank import PerRank
 
 _T = TypeVar("_T")
 
@@ -122,6 +123,9 @@ class _Merger:
         ):
             return self._merge_list(present, saved)
         if isinstance(present, torch.Tensor) and torch.is_tensor(saved):
+            is_whole = is_dtensor(present) and not is_dtensor(saved)
+            if is_whole and present.shape == saved.shape:
+                saved = cut_like(present, saved)
             return self._merge_tensor(present, saved)
         return _in_type_of(present, saved)
 
@@ -153,7 +157,9 @@ class _Merger:
         return _with_contents(copy.copy(present), new)
 
     def _merge_tensor(self, present: torch.Tensor, saved: torch.Tensor) -> Any:
-        if self._shares and torch.equal(present.cpu(), saved.cpu()):
+        if self._shares and torch.equal(
+            local(present).cpu(), local(saved).cpu()
+        ):
             return present
         return saved.to(present.device)
 

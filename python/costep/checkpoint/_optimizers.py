@@ -165,7 +165,7 @@ class _Plain(Adapter):
             _optim.decode_state(self._rule, state, param.shape)
         # PyTorch's fused kernels take the state to be laid out like `param`.
         for name, item in state.items():
-            if torch.is_tensor(item) and item.shape == param.shape:
+            if type(item) is torch.Tensor and item.shape == param.shape:
                 like = torch.empty_like(param, dtype=item.dtype, device="cpu")
                 if like.stride() != item.stride():
                     state[name] = like.copy_(item)

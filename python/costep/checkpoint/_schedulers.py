@@ -26,7 +26,7 @@ def scheduler_part(scheduler: LRScheduler, path: str) -> _checkpoint.Part:
             saved["_last_lr"] = [group["lr"] for group in groups]
         scheduler.load_state_dict(present | retyped(present, saved))
 
-    return _checkpoint.value_part(path, get, put, False)
+    return _checkpoint.value_part(path, get, put, False, None)
 
 
 def _class_of(scheduler: LRScheduler) -> str:

@@ -13,6 +13,8 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from costep import _optim
 from costep._errors import UsageError
+from costep._torch_private import disable_dynamo
+from costep.optim import _shards
 from costep.optim._loading import EXTRAS, Restored, restore
 from costep.optim._own_parts import AddUp, norm_across_ranks
 from costep.optim._step_hooks import others_look_on
@@ -22,6 +24,9 @@ _Loss = TypeVar("_Loss")
 
 # What a group with a "rule" of its own takes from the optimizer's options.
 _INHERITED = ("lr", "weight_decay", "maximize", "differentiable", *EXTRAS)
+
+# The classes in which Accelerate and Lightning wrap an optimizer.
+_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer"}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -143,13 +148,16 @@ class Optimizer(torch.optim.Optimizer):
         # may, since some trainers will not clip for an optimizer that unscales.
         return any(group.get("master_weights") for group in self.param_groups)
 
+    def _steps_on_shards(self) -> bool:
+        return self._mirror.has_subclasses(self) and _shards.can_step(self)
+
     @overload
     def step(self, closure: None = None) -> None: ...
 
     @overload
     def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
         """Update each parameter that has a `.grad`.
 
@@ -164,12 +172,16 @@ class Optimizer(torch.optim.Optimizer):
         found_inf = getattr(self, "found_inf", None)
         if found_inf is not None:  # a plain 0 if there are no gradients
             found_inf = torch.as_tensor(found_inf)
-        self._result = self._mirror.step(
-            self, self._loss_scale, getattr(self, "grad_scale", None), found_inf
-        )
+        scale = getattr(self, "grad_scale", None)
+        if self._steps_on_shards():
+            self._result = _shards.step(self, None, scale, found_inf)
+        else:
+            self._result = self._mirror.step(
+                self, self._loss_scale, scale, found_inf
+            )
         return loss
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def apply_gradients(self, grads: Iterable[torch.Tensor | None]) -> None:
         """Update from one gradient per parameter, and leave `.grad` alone.
 
@@ -182,10 +194,13 @@ class Optimizer(torch.optim.Optimizer):
         >>> a, b
         (tensor([0.5000, 0.5000]), tensor([1., 1.]))
         """
-        self._result = self._mirror.apply_gradients(self, grads)
+        if self._steps_on_shards():
+            self._result = _shards.step(self, list(grads))
+        else:
+            self._result = self._mirror.apply_gradients(self, grads)
         self._opt_called = True  # what schedulers ask about
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step_param(
         self, param: torch.Tensor, grad: torch.Tensor | None
     ) -> None:
@@ -225,7 +240,7 @@ class Optimizer(torch.optim.Optimizer):
         }
         return self._place_of(param) if id(param) in self._places else None
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop each `.grad`, or fill it with zeros."""
         self._mirror.zero_grad(self, set_to_none)
@@ -323,3 +338,10 @@ def own_defaults(
 def params_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """The parameters, or references to them, group after group."""
     return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside Accelerate's or Lightning's wrapper, or itself."""
+    while _WRAPPERS & {each.__name__ for each in type(optimizer).__mro__}:
+        optimizer = optimizer.optimizer
+    return optimizer

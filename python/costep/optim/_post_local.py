@@ -11,6 +11,9 @@ from torch.optim.optimizer import StateDict
 
 from costep import _averaging
 from costep._errors import UsageError
+from costep._model_averager import ModelAverager
+from costep._per_rank import PerRank
+from costep._torch_private import disable_dynamo
 from costep.optim._optimizer import Optimizer, params_of
 from costep.optim._post_local_registry import registry
 from costep.optim._post_local_tensors import (
@@ -88,6 +91,8 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
             )
         self._require_local_update()
         self.__setstate__({})  # the base class's tables of hooks
+        if hasattr(averager, "_follow"):
+            averager._follow(params_of(optim))
         registry.add(self)
         spare_our_optimizers()
 
@@ -100,7 +105,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
             "pickled or copied; use state_dict()"
         )
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step the inner optimizer, and then the averager, once.
 
@@ -110,18 +115,19 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         if hasattr(self.averager, "_notice_loads"):  # before the weights move
             self.averager._notice_loads()
         loss = self._step_inner(closure)
+        self._advance()
+        return loss
+
+    def _advance(self) -> None:
         if getattr(self.averager, "is_due", lambda: True)():
             self._average(self.averager.average_parameters)
             if hasattr(self.averager, "_notice_loads"):  # it saw master weights
                 self.averager._loads.follow(params_of(self))
         else:
             self.averager.average_parameters(self.param_groups)
-        return loss
 
     def synchronize(self) -> None:
         """Average over all ranks now, as before an evaluation or an export."""
-        from costep.averaging import ModelAverager  # which imports this module
-
         own = type(self.averager)
         method = getattr(own, "synchronize", ModelAverager.synchronize)
         self._average(partial(method, self.averager))
@@ -185,8 +191,6 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         of_another(self.optim)
 
     def _checkpoint_entries(self) -> dict[str, Any]:
-        from costep.checkpoint import PerRank  # which imports costep.optim
-
         return {"": PerRank(self.optim, "mean"), "averager": self._averager}
 
     @property

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from costep.optim._optimizer import params_of
-
-# State that follows from the number of steps, and so has no useful mean.
-_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+from costep.optim._shards import COUNTERS
 
 
 def _shared_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -41,5 +39,5 @@ def moments_by_name(optim: torch.optim.Optimizer) -> dict[str, torch.Tensor]:
         f"{name} of parameter {index}": value
         for index, param in enumerate(params_of(optim))
         for name, value in optim.state.get(param, {}).items()
-        if isinstance(value, torch.Tensor) and name not in _COUNTERS
+        if isinstance(value, torch.Tensor) and name not in COUNTERS
     }

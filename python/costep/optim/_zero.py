@@ -13,7 +13,12 @@ from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep.optim import _fusing
 from costep.optim._functional import native_twin_of
-from costep.optim._optimizer import Optimizer, own_defaults, params_of
+from costep.optim._optimizer import (
+    Optimizer,
+    own_defaults,
+    params_of,
+    unwrapped,
+)
 from costep.optim._scaling import handed_on, scaling_of
 from costep.optim._zero_by_tensor import ByTensor
 
@@ -209,6 +214,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
 
 def rule_optimizer(optimizer: object) -> Optimizer | None:
     """The costep optimizer that `optimizer` is or divides, if there is one."""
+    optimizer = unwrapped(optimizer)
     if isinstance(optimizer, ZeroRedundancyOptimizer):
         optimizer = getattr(optimizer, "_parts", None)
     return optimizer if isinstance(optimizer, Optimizer) else None

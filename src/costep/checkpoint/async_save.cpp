@@ -132,6 +132,7 @@ SaveFuture async_save(const std::function<State()>& make_state,
          [&] { save->capture(comm, &saver.buffers); });
   saver.thread.start([save = std::move(save), outcome, directory,
                       channel = saver.channel]() mutable {
+    const costep::detail::Meter::Hold in_background;
     std::exception_ptr error =
         error_of(directory, [&] { save->finish(channel); });
     save.reset();

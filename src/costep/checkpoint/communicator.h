@@ -43,6 +43,10 @@ class Communicator {
   /// throws on all: a rank's own exception, or else the first rank's message.
   void together(const std::function<void()>& work) const;
 
+  /// Whether to wait for other jobs that use the directory. Without, this job
+  /// overtakes them, as it must one whose lock is held by a frozen process.
+  bool takes_turns = true;
+
  private:
   Group group_;
   Interrupt interrupt_;

@@ -35,8 +35,12 @@ bool is_overtaken(const std::filesystem::path& directory, const std::string& id,
 
 /// A checkpoint that, where locks work, no save replaces while this lives.
 struct Opened {
-  Opened(const std::filesystem::path& directory, Deadline& deadline)
-      : lock(checked(directory), DirectoryLock::For::kLoading, deadline) {
+  Opened(const std::filesystem::path& directory, Deadline& deadline,
+         const Communicator& comm)
+      : lock(checked(directory),
+             comm.takes_turns ? DirectoryLock::For::kLoading
+                              : DirectoryLock::For::kNothing,
+             deadline) {
     do {
       manifest = read_manifest(directory);
     } while (is_overtaken(directory, manifest.id, deadline,
@@ -99,51 +103,108 @@ void run_phase(const Communicator& comm, const Loading& loading,
   });
 }
 
-/// Returns false, with nothing changed, if it has to be called again.
-bool load_from(const std::function<State()>& make_state,
-               const std::filesystem::path& given, const Communicator& comm,
-               Deadline& deadline) {
-  std::filesystem::path directory;
-  State state;
-  PartPtr root;
-  Survey survey;
-  std::optional<Opened> opened;
+/// A rank may lack saved names only as a stage of a pipeline: some other rank
+/// has each of them, and none has all.
+void require_all_claimed(const Communicator& comm, const Loading& loading) {
+  Json::Object own;
+  bool lacks_any = false;
+  for (const auto& [path, names] : loading.lacking) {
+    own.emplace_back(path, Json::Array(names.begin(), names.end()));
+    lacks_any |= !names.empty();
+  }
+  if (!comm.any(lacks_any)) {
+    return;
+  }
+  const auto reports = comm.gather(Json(own).dump());
   comm.together([&] {
-    await_background_save(/*reports=*/false);
-    directory = absolute_path(given);
-    state = make_state();
-    root = dict_part(state);
-    survey = survey_of(*root);
-    if (comm.leads()) {
-      opened.emplace(directory, deadline);
+    std::map<std::string, int> loaders;
+    std::set<std::string> whole;
+    std::map<std::pair<std::string, std::string>, int> lackers;
+    for (const std::string& text : reports) {
+      const Json report = Json::parse(text);
+      for (const auto& [path, names] : report.object()) {
+        ++loaders[path];
+        if (names.array().empty()) {
+          whole.insert(path);
+        }
+        for (const Json& name : names.array()) {
+          ++lackers[{path, name.text()}];
+        }
+      }
+    }
+    for (const auto& [lacked, count] : lackers) {
+      const bool is_nowhere = count == loaders[lacked.first];
+      if (is_nowhere || whole.contains(lacked.first)) {
+        fail("entry '", lacked.first, "': the checkpoint has '", lacked.second,
+             "', but the model does not, on ",
+             is_nowhere ? "any rank" : "some ranks");
+      }
     }
   });
-  const Manifest manifest =
-      Manifest::parse(comm.broadcast(opened ? opened->manifest.dump() : ""));
+}
 
-  Reader reader(directory, manifest.id, manifest.files);
-  Loading loading(reader, survey);
-  bool overtaken = false;
-  run_phase(comm, loading, [&] {
+/// The objects that one attempt loads into.
+struct Target {
+  explicit Target(State entries)
+      : state(std::move(entries)),
+        root(dict_part(state)),
+        survey(survey_of(*root)) {}
+
+  void stage(const Manifest& manifest, Loading& loading,
+             const Communicator& comm) const {
     const auto wanted = [&](const std::string& name) {
       return std::ranges::count(state, name, &Entry::name) > 0;
     };
-    overtaken = is_overtaken(directory, manifest.id, deadline, [&] {
-      root->load(resolve_entries(manifest, audience_of(survey, manifest, comm),
-                                 wanted),
-                 loading);
-    });
-  });
-  opened.reset();
-  if (comm.any(overtaken)) {
-    return false;
+    root->load(
+        resolve_entries(manifest, audience_of(survey, manifest, comm), wanted),
+        loading);
   }
+
+  State state;
+  PartPtr root;
+  Survey survey;
+};
+
+void apply_on_all(const Communicator& comm, Loading& loading) {
+  require_all_claimed(comm, loading);
   try {
     run_phase(comm, loading, [&] { loading.apply(); });
   } catch (const std::exception&) {
     loading.undo();
     throw;
   }
+}
+
+/// Returns false, with nothing changed, if it has to be called again.
+bool load_from(const std::function<State()>& make_state,
+               const std::filesystem::path& given, const Communicator& comm,
+               Deadline& deadline) {
+  std::filesystem::path directory;
+  std::unique_ptr<Target> target;
+  std::optional<Opened> opened;
+  comm.together([&] {
+    await_background_save(/*reports=*/false);
+    directory = absolute_path(given);
+    target = std::make_unique<Target>(make_state());
+    if (comm.leads()) {
+      opened.emplace(directory, deadline, comm);
+    }
+  });
+  const Manifest manifest =
+      Manifest::parse(comm.broadcast(opened ? opened->manifest.dump() : ""));
+
+  Reader reader(directory, manifest.id, manifest.files);
+  Loading loading(reader, target->survey, comm.size() > 1);
+  bool overtaken = false;
+  run_phase(comm, loading, [&] {
+    overtaken = is_overtaken(directory, manifest.id, deadline,
+                             [&] { target->stage(manifest, loading, comm); });
+  });
+  opened.reset();
+  if (comm.any(overtaken)) {
+    return false;
+  }
+  apply_on_all(comm, loading);
   return true;
 }
 
@@ -179,9 +240,10 @@ Value entries_of(const std::filesystem::path& directory,
 
 Value read_from(const std::filesystem::path& directory,
                 const std::optional<std::vector<std::string>>& names,
-                std::optional<std::int64_t> rank, Deadline deadline) {
+                std::optional<std::int64_t> rank, const Communicator& alone) {
+  Deadline deadline = alone.deadline();
   while (true) {
-    const Opened opened(directory, deadline);
+    const Opened opened(directory, deadline, alone);
     Value entries;
     if (!is_overtaken(directory, opened.manifest.id, deadline, [&] {
           entries = entries_of(directory, opened.manifest, names, rank);
@@ -202,12 +264,37 @@ void load(const std::function<State()>& make_state,
   });
 }
 
+void load_held(const std::function<State()>& make_state,
+               const Manifest& manifest, const Pool& pool,
+               const Communicator& comm, const Fetch& fetch) {
+  std::unique_ptr<Target> target;
+  comm.together([&] { target = std::make_unique<Target>(make_state()); });
+  while (true) {
+    Reader reader(pool);
+    Loading loading(reader, target->survey, comm.size() > 1);
+    run_phase(comm, loading, [&] {
+      try {
+        target->stage(manifest, loading, comm);
+      } catch (const Error&) {
+        if (reader.missing().empty()) {  // or else it has refused the zeros
+          throw;
+        }
+      }
+    });
+    if (!comm.any(!reader.missing().empty())) {
+      apply_on_all(comm, loading);
+      return;
+    }
+    fetch(reader.missing());
+  }
+}
+
 Value read(const std::filesystem::path& directory,
            const std::optional<std::vector<std::string>>& names,
            std::optional<std::int64_t> rank, const Communicator& alone) {
   await_background_save(/*reports=*/false);
   return naming("cannot load ", directory, [&] {
-    return read_from(absolute_path(directory), names, rank, alone.deadline());
+    return read_from(absolute_path(directory), names, rank, alone);
   });
 }
 

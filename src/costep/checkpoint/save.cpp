@@ -4,8 +4,6 @@
 
 #include "costep/checkpoint/save.h"
 
-#include "costep/checkpoint/format/merge.h"
-
 namespace costep::checkpoint {
 namespace detail {
 namespace {
@@ -15,6 +13,8 @@ Merged merge_ranks(const std::vector<std::string>& descriptions,
   std::vector<Json> trees;
   std::vector<Json> replicas;
   Policies policies;
+  std::map<std::string, Json> models;
+  Paths staged;
   for (const std::string& text : descriptions) {
     const Json description = Json::parse(text);
     trees.push_back(description.at("tree"));
@@ -22,9 +22,14 @@ Merged merge_ranks(const std::vector<std::string>& descriptions,
     for (const auto& [path, name] : description.at("policies").object()) {
       policies.emplace(path, policy_named(name.text()));
     }
+    for (const auto& [path, digest] : description.at("models").object()) {
+      if (models.emplace(path, digest).first->second != digest) {
+        staged.insert(path);
+      }
+    }
   }
   require_alike_replicas(replicas);
-  return merge(std::move(trees), policies, survey.generators);
+  return merge(std::move(trees), policies, survey.generators, staged);
 }
 
 /// Leaves out what an owner has written for one rank and again for another.
@@ -45,10 +50,11 @@ Json::Object files_of(Json& tree, const std::vector<std::string>& reports) {
 }  // namespace
 
 Save::Save(const std::function<State()>& make_state,
-           const std::filesystem::path& directory, const Communicator& comm) {
+           const std::optional<std::filesystem::path>& directory,
+           const Communicator& comm) {
   comm.together([&] {
     await_background_save(/*reports=*/true);
-    directory_ = absolute_path(directory);
+    directory_ = directory ? absolute_path(*directory) : "";
     root_ = dict_part(make_state());
     survey_ = survey_of(*root_);
     std::ranges::for_each(survey_.before_save,
@@ -68,7 +74,7 @@ Save::Save(const std::function<State()>& make_state,
 void Save::open(const Communicator& comm) {
   comm.together([&] {
     if (comm.leads()) {
-      draft_.emplace(directory_, comm.deadline());
+      draft_.emplace(directory_, comm.deadline(), comm.takes_turns);
     }
   });
   id_ = comm.broadcast(draft_ ? draft_->id() : "");
@@ -86,32 +92,46 @@ void Save::capture(const Communicator& comm, std::vector<at::Tensor>* buffers) {
     if (buffers != nullptr) {
       writer_->copy_tensors(*buffers);
       survey_ = {.policies = std::move(survey_.policies),
-                 .generators = std::move(survey_.generators)};
+                 .generators = std::move(survey_.generators),
+                 .models = std::move(survey_.models)};
       root_ = nullptr;
     }
   });
 }
 
 Json Save::describe_rank(const Communicator& comm) {
-  comm.size() == 1 ? writer_->write_all(tree_) : writer_->add_checksums(tree_);
+  comm.size() == 1 && !directory_.empty() ? writer_->write_all(tree_)
+                                          : writer_->add_checksums(tree_);
   Policies policies = survey_.policies;
   policies.insert(writer_->policies().begin(), writer_->policies().end());
   Json::Object named;
   for (const auto& [path, policy] : policies) {
     named.emplace_back(path, name_of(policy));
   }
-  return Json::Object{{"tree", std::move(tree_)},
-                      {"policies", std::move(named)},
-                      {"replicas", describe_replicas(replicated_, *writer_)}};
+  return Json::Object{
+      {"tree", std::move(tree_)},
+      {"policies", std::move(named)},
+      {"models", Json::Object(survey_.models.begin(), survey_.models.end())},
+      {"replicas", describe_replicas(replicated_, *writer_)}};
 }
 
-void Save::finish(const Communicator& comm) {
+Merged Save::merge_on_leader(const Communicator& comm) {
   std::string description;
   comm.together([&] { description = describe_rank(comm).dump(); });
   const auto descriptions = comm.gather(std::move(description));
   Merged merged;
   comm.together([&] { merged = merge_ranks(descriptions, survey_); });
+  return merged;
+}
 
+Save::Held Save::finish_in_memory(const Communicator& comm) {
+  const Merged merged = merge_on_leader(comm);
+  return {Json::parse(comm.broadcast(merged.tree.dump())), writer_->pool(),
+          std::move(survey_)};
+}
+
+void Save::finish(const Communicator& comm) try {
+  Merged merged = merge_on_leader(comm);
   const Json keys = Json::parse(comm.broadcast(Json(merged.keys).dump()));
   comm.together([&] { writer_->write(keys.array().at(comm.rank()).array()); });
   const auto reports = comm.gather(Json(writer_->files()).dump());
@@ -123,6 +143,9 @@ void Save::finish(const Communicator& comm) {
       draft_.reset();
     }
   });
+} catch (const CheckpointError&) {
+  comm.together([&] { draft_.reset(); });  // before any rank looks again
+  throw;
 }
 
 void save(const std::function<State()>& make_state,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "costep/checkpoint/format/merge.h"
 #include "costep/checkpoint/guards.h"
 #include "costep/checkpoint/io/directory.h"
 #include "costep/checkpoint/session.h"
@@ -10,9 +11,11 @@ namespace costep::checkpoint::detail {
 /// rank is an error on all.
 class Save {
  public:
-  /// Looks at the state, and refuses one that must not be saved now.
+  /// Looks at the state, and refuses one that must not be saved now. Without a
+  /// directory, skip open(), and end with finish_in_memory().
   Save(const std::function<State()>& make_state,
-       const std::filesystem::path& directory, const Communicator& comm);
+       const std::optional<std::filesystem::path>& directory,
+       const Communicator& comm);
 
   /// Begins a draft in the directory.
   void open(const Communicator& comm);
@@ -26,7 +29,16 @@ class Save {
   /// Writes, and replaces the directory's checkpoint.
   void finish(const Communicator& comm);
 
+  struct Held {
+    Json tree;    ///< of the whole job
+    Pool pieces;  ///< this rank's
+    Survey survey;
+  };
+
+  Held finish_in_memory(const Communicator& comm);
+
  private:
+  Merged merge_on_leader(const Communicator& comm);
   Json describe_rank(const Communicator& comm);
 
   std::filesystem::path directory_;

@@ -4,6 +4,7 @@
 
 #include "costep/checkpoint/checkpoint.h"
 #include "costep/checkpoint/communicator.h"
+#include "costep/checkpoint/format/manifest.h"
 #include "costep/checkpoint/io/path.h"
 #include "costep/checkpoint/parts/part.h"
 
@@ -17,6 +18,14 @@ SaveFuture async_save(const std::function<State()>& make_state,
                       const Communicator& comm);
 void load(const std::function<State()>& make_state,
           const std::filesystem::path& directory, const Communicator& comm);
+
+/// Adds the pieces with these names to a pool. Every rank calls it.
+using Fetch = std::function<void(const std::set<std::string>&)>;
+
+/// As load(), from memory. A rehearsal shows which pieces `pool` lacks.
+void load_held(const std::function<State()>& make_state,
+               const Manifest& manifest, const Pool& pool,
+               const Communicator& comm, const Fetch& fetch);
 
 /// Waits for this thread's last async_save(). If it `reports`, it throws an
 /// error that the future has not thrown.

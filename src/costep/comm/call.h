@@ -21,6 +21,8 @@ struct StorageImpl;
 
 namespace costep::detail {
 
+class SlowWait;
+
 /// The calls as the user knows them.
 enum class Op : std::uint8_t {
   kBarrier,
@@ -108,6 +110,8 @@ struct Call {
   const Interrupt* interrupt;
   Clock::duration waited{};
   c10::Device device = c10::kCPU;  ///< of the pieces
+
+  SlowWait* slow = nullptr;  ///< which `interrupt` keeps informed
 
   /// The call that this one only helps with, and that messages name.
   const Call* part_of = nullptr;

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "costep/base/deadline.h"
+#include "costep/comm/watch/meter.h"
 
 namespace costep::detail {
 
@@ -27,6 +27,10 @@ class Completion {
   /// If set before the end, whoever learns of a good end calls this, to put its
   /// stream behind the call's.
   std::function<void()> join;
+
+  /// If set, a wait is a hold of this meter's, for the call with that number.
+  std::shared_ptr<Meter> meter;
+  std::atomic<std::int64_t> call = 0;
 
   bool done() const { return done_.load(std::memory_order_acquire); }
   int source() const { return source_; }

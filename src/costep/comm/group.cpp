@@ -32,8 +32,8 @@ std::string_view Group::backend() const { return state().backend->name(); }
 bool Group::shares_memory() const { return backend() == "local"; }
 
 Counters Group::counters() const {
-  return {state().calls, state().bytes,
-          detail::Clock::duration(state().waited.load())};
+  const detail::Meter& meter = *state().meter;
+  return {meter.calls, meter.bytes, detail::Clock::duration(meter.waited)};
 }
 
 std::chrono::milliseconds Group::timeout() const { return state().timeout; }
@@ -56,6 +56,7 @@ Work Group::async(std::function<void(const Group&)> calls,
   // NCCL needs ranks to launch in one order, whatever the communicator.
   const bool at_once = detour.uses_gpu() && state_->direct() != nullptr;
   auto completion = std::make_shared<Completion>(state_->options.interrupt);
+  completion->meter = state_->meter;
   // Only a profiler needs the caller's thread-local state, which is slow to
   // copy.
   std::shared_ptr<at::ThreadLocalState> caller;
@@ -64,6 +65,7 @@ Work Group::async(std::function<void(const Group&)> calls,
   }
   auto job = [group = *this, completion, caller, detour = std::move(detour),
               calls = std::move(calls)]() mutable {
+    const detail::Meter::Hold in_background;
     std::exception_ptr error;
     c10::OptionalStreamGuard on_side;  // callbacks run there too
     try {
@@ -84,6 +86,7 @@ Work Group::async(std::function<void(const Group&)> calls,
     }
     calls = nullptr;
     caller = nullptr;
+    completion->call = group.state_->collectives.load();
     std::exchange(completion, nullptr)->finish(error);
   };
   if (state_->sequencer->held_here()) {
@@ -118,13 +121,28 @@ Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
       sending ? operands.input(tensor) : operands.output(tensor);
   state_->check(op);
 
-  auto completion = std::make_shared<Completion>(state_->options.interrupt);
+  const auto slow = std::make_shared<detail::SlowWait>(
+      *state_,
+      [sending, peer, tag] {
+        return detail::Transfer{.sending = sending, .peer = peer, .tag = tag}
+            .describe();
+      },
+      0, peer);
+  auto completion = std::make_shared<Completion>(
+      [slow, interrupt = state_->options.interrupt] {
+        slow->tick();
+        if (interrupt) {
+          interrupt();
+        }
+      });
+  completion->meter = state_->meter;
   detail::Transfer transfer{sending, piece, tensor.scalar_type(),
                             peer,    tag,   timeout()};
-  transfer.done = [group = state_, completion,
+  transfer.done = [group = state_, completion, slow,
                    operands = std::optional(std::move(operands)),
                    start = detail::Clock::now()](std::exception_ptr error,
                                                  int source) mutable {
+    slow->end();
     const Op kind = operands->signature.op;
     c10::OptionalStreamGuard on_stream;  // callbacks run there too
     try {
@@ -133,7 +151,8 @@ Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
       }
       if (!error) {
         operands->finish();
-        group->count(operands->input_bytes, detail::Clock::now() - start);
+        group->meter->count(operands->input_bytes,
+                            detail::Clock::now() - start);
       }
       if (!error && operands->stream) {
         completion->join = [end = std::make_shared<detail::Mark>(

@@ -3,11 +3,31 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
+#include <numeric>
+
 #include "costep/comm/network/backends.h"
 #include "costep/comm/profiler_range.h"
 #include "costep/error.h"
 
 namespace costep::detail {
+namespace {
+
+Lineage lineage_of(int size, const std::optional<Store>& store,
+                   const Origin& origin) {
+  if (origin.parent == nullptr) {
+    std::vector<int> ranks(size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return {store, std::move(ranks)};
+  }
+  const Lineage& above = origin.parent->lineage;
+  Lineage own{.store = above.store, .id = c10::get_hash(above.id, origin.name)};
+  for (const int member : origin.members) {
+    own.ranks.push_back(above.ranks.at(member));
+  }
+  return own;
+}
+
+}  // namespace
 
 std::string first_line_of(const std::exception_ptr& error) {
   const std::string message = message_of(error);
@@ -15,13 +35,18 @@ std::string first_line_of(const std::exception_ptr& error) {
 }
 
 GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
-                       std::optional<Store> store, GroupOptions options)
+                       std::optional<Store> store, GroupOptions options,
+                       const Origin& origin)
     : rank(rank),
       size(size),
       options(std::move(options)),
       store(std::move(store)),
       backend(std::move(backend)),
-      timeout(this->options.timeout) {}
+      timeout(this->options.timeout),
+      lineage(lineage_of(size, this->store, origin)),
+      meter(std::make_shared<Meter>(
+          origin.parent != nullptr ? origin.parent->meter : nullptr,
+          lineage.id)) {}
 
 GroupState::~GroupState() { sequencer->stop(); }
 
@@ -35,6 +60,7 @@ void GroupState::in_turn(c10::function_ref<void()> body) {
     body();
     return;
   }
+  const Meter::Hold hold(meter.get(), &collectives);
   // The calls ahead have deadlines. After an interrupt they end at once.
   std::exception_ptr interrupted;
   sequencer->take([&] {
@@ -62,7 +88,22 @@ void GroupState::run(const Signature& signature, std::int64_t call_bytes,
   const ProfilerRange range(signature.op);
   in_turn([&] {
     check(signature.op);
-    Call call{signature, ++collectives_, size, timeout, &options.interrupt};
+    Call call{signature, static_cast<std::uint64_t>(++collectives), size,
+              timeout};
+    SlowWait slow(
+        *this,
+        [this, &call] {
+          return call.describe() + (lineage.id == 0 ? "" : " of a subgroup");
+        },
+        collectives);
+    const Interrupt watch = [this, &slow] {
+      slow.tick();
+      if (options.interrupt) {
+        options.interrupt();
+      }
+    };
+    call.interrupt = &watch;
+    call.slow = &slow;
     call.signature.layout ^= shape_digest_;
     call.device = device;
     try {
@@ -70,7 +111,9 @@ void GroupState::run(const Signature& signature, std::int64_t call_bytes,
     } catch (...) {
       std::rethrow_exception(fail(call.describe(), std::current_exception()));
     }
-    count(call_bytes, call.waited);
+    meter->count(call_bytes, call.waited);
+    last_op_.store(signature.op, std::memory_order_relaxed);
+    finished_.store(collectives, std::memory_order_relaxed);
   });
 }
 
@@ -96,6 +139,7 @@ void GroupState::fail(const std::string& reason) {
       failed_ = true;
     }
   }
+  meter->count_failure();
   backend->abort(reason_);
   if (direct() != nullptr) {
     direct()->backend->abort(reason_);
@@ -154,10 +198,11 @@ void GroupState::check(Op op) {
   }
 }
 
-void GroupState::count(std::int64_t call_bytes, Clock::duration call_waited) {
-  calls.fetch_add(1, std::memory_order_relaxed);
-  bytes.fetch_add(call_bytes, std::memory_order_relaxed);
-  waited.fetch_add(call_waited.count(), std::memory_order_relaxed);
+std::string GroupState::describe_last_call() const {
+  return finished_ == 0
+             ? "has made no call in this group yet"
+             : c10::str("last took part in ", name_of(last_op_.load()),
+                        " (call ", finished_.load(), ")");
 }
 
 }  // namespace costep::detail

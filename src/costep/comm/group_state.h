@@ -7,6 +7,7 @@
 #include "costep/comm/bootstrap/store.h"
 #include "costep/comm/options.h"
 #include "costep/comm/sequencer.h"
+#include "costep/comm/watch/slow_wait.h"
 
 namespace costep::detail {
 
@@ -16,11 +17,26 @@ GroupOptions resolve(GroupOptions options);
 /// An error's message without its backtrace, for other ranks to quote.
 std::string first_line_of(const std::exception_ptr& error);
 
+/// Where a group comes from: none, or some `members` of a parent.
+struct Origin {
+  const GroupState* parent = nullptr;
+  std::vector<int> members;
+  std::uint64_t name = 0;  ///< tells it from the parent's other subgroups
+};
+
+/// A group's place below the *job*, which is its topmost ancestor.
+struct Lineage {
+  std::optional<Store> store;  ///< the job's
+  std::vector<int> ranks;      ///< the members' ranks in the job
+  std::uint64_t id = 0;        ///< 0 for the job itself
+};
+
 /// What the handles of one rank's group share.
 class GroupState {
  public:
   GroupState(int rank, int size, std::unique_ptr<Backend> backend,
-             std::optional<Store> store, GroupOptions options);
+             std::optional<Store> store, GroupOptions options,
+             const Origin& origin = {});
   GroupState(const GroupState&) = delete;
   GroupState& operator=(const GroupState&) = delete;
   ~GroupState();
@@ -29,7 +45,8 @@ class GroupState {
   /// they run. While it waits for them it calls `watch`, which may throw.
   static std::shared_ptr<GroupState> connect(const Store& store, int rank,
                                              int size, GroupOptions options,
-                                             const Interrupt& watch);
+                                             const Interrupt& watch,
+                                             const Origin& origin = {});
 
   /// A group whose collectives check their arguments and do no more: they
   /// touch no element, and wait for nobody. It serves no other call.
@@ -79,7 +96,8 @@ class GroupState {
   /// Throws if the group has failed.
   void check(Op op);
 
-  void count(std::int64_t call_bytes, Clock::duration call_waited);
+  /// Completes "a rank that is missing from the present call ...".
+  std::string describe_last_call() const;
 
   const int rank;
   const int size;
@@ -89,12 +107,14 @@ class GroupState {
   const std::unique_ptr<Backend> backend;
   SideStreams side_streams;
   std::atomic<std::chrono::milliseconds> timeout;
-  std::atomic<std::int64_t> calls = 0;
-  std::atomic<std::int64_t> bytes = 0;
-  std::atomic<Clock::rep> waited = 0;
+  const Lineage lineage;
+  const std::shared_ptr<Meter> meter;
+  const std::chrono::seconds slow_wait = slow_wait_limit();
+  std::atomic<std::int64_t> collectives = 0;  ///< that have begun
 
  private:
-  std::uint64_t collectives_ = 0;
+  std::atomic<std::int64_t> finished_ = 0;
+  std::atomic<Op> last_op_ = Op::kBarrier;
   std::uint64_t shape_digest_ = 0;
   std::atomic<bool> left_ = false;
   std::atomic<bool> failed_ = false;

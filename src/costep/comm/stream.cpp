@@ -24,6 +24,7 @@ struct AverageStream::State {
     for (Deadline polls({}, *call.interrupt); !changed.wait_for(
              lock, Deadline::kSlice, [&] { return released > index; });) {
       group.check(Op::kAllReduce);
+      call.slow->restart();
       polls.expired();
     }
   }
@@ -44,6 +45,7 @@ struct AverageStream::State {
     };
     feed.finish = [&](std::size_t index) {
       if (index < arrivals.size()) {
+        arrivals[index].call = group.collectives.load();
         arrivals[index].finish(nullptr);
       }
     };
@@ -58,7 +60,8 @@ AverageStream::AverageStream(const Group& group,
     : state_(std::make_shared<State>()) {
   state_->tensors = std::move(tensors);
   while (state_->arrivals.size() + 1 < state_->tensors.size()) {
-    state_->arrivals.emplace_back(state_of(group).options.interrupt);
+    state_->arrivals.emplace_back(state_of(group).options.interrupt).meter =
+        state_of(group).meter;
   }
   work_ = group.async(
       [state = state_](const Group& own) { state->run(state_of(own)); });

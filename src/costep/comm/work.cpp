@@ -66,6 +66,7 @@ void Completion::then(Callback callback) {
 }
 
 bool Completion::wait(std::chrono::milliseconds limit) {
+  const Meter::Hold hold(meter.get(), &call);
   if (make_way && !done()) {
     make_way();
   }

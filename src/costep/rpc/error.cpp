@@ -9,10 +9,9 @@
 namespace costep::rpc {
 
 RemoteError::RemoteError(Failure failure)
-    : std::runtime_error(c10::str("on worker '", failure.worker,
-                                  "': ", failure.type, ": ", failure.message,
-                                  failure.traceback.empty() ? "" : "\n",
-                                  failure.traceback)),
+    : Error(c10::str("on worker '", failure.worker, "': ", failure.type, ": ",
+                     failure.message, failure.traceback.empty() ? "" : "\n",
+                     failure.traceback)),
       failure_(std::make_shared<Failure>(std::move(failure))) {}
 
 Failure detail::describe(const std::exception_ptr& error) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "costep/base/hex.h"
+
 namespace costep::checkpoint::detail {
 
 /// XXH64 with a seed of 0, over bytes that may come in any number of calls.
@@ -22,8 +24,9 @@ class Checksum {
   XXH64_state_t state_{};
 };
 
-/// Two lower-case digits for each byte, and the reverse.
-std::string to_hex(std::string_view bytes);
+using costep::detail::to_hex;
+
+/// Refuses anything that to_hex() does not return.
 std::string from_hex(std::string_view digits);
 
 }  // namespace costep::checkpoint::detail

@@ -143,9 +143,12 @@ std::string Manifest::dump() const {
           Json::Object{
               {"id", id}, {"ranks", ranks}, {"files", files}, {"state", state}})
           .dump();
+  // Boxes are all that version 2 adds, and older releases read version 1.
+  const bool has_boxes =
+      content.find(Json(kBoxKey).dump() + ':') != std::string::npos;
   std::string text =
       Json(Json::Object{{"format", kFormatName},
-                        {"version", kFormatVersion},
+                        {"version", std::int64_t{has_boxes ? 2 : 1}},
                         {"checksum", Checksum().add(content).hex()}})
           .dump();
   text.back() = ',';

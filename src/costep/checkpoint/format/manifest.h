@@ -6,7 +6,7 @@
 
 namespace costep::checkpoint::detail {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+inline constexpr std::int64_t kFormatVersion = 2;
 inline constexpr const char* kManifestName = "costep-checkpoint.json";
 
 /// A manifest that a later version of the format has written.

@@ -4,6 +4,7 @@
 #include <set>
 #include <tuple>
 
+#include "costep/checkpoint/format/assemble.h"
 #include "costep/checkpoint/format/plain.h"
 
 namespace costep::checkpoint::detail {
@@ -91,6 +92,7 @@ struct Declared {
   std::optional<OnResize> policy;
   const Policies* all;
   const Paths* generators;
+  const std::map<std::string, Json>* assembled;
 };
 
 Json merge_column(Column column, const std::string& path, Declared declared);
@@ -142,7 +144,8 @@ std::optional<Json> merge_alike(const Column& column, const Json& first,
   if (tag == kTensorTag) {
     const Json contents = contents_of(first);
     const bool is_same = on_all_ranks(column, [&](const Json& node) {
-      return tag_of(node) == tag && contents_of(node) == contents;
+      return &node == &first ||
+             (tag_of(node) == tag && contents_of(node) == contents);
     });
     return is_same ? std::optional(first) : std::nullopt;
   }
@@ -194,6 +197,10 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
       if (declared.policy == OnResize::kRefuse) {
         declared.policy.reset();
       }
+    } else if (node && tag_of(*node) == kShardTag) {
+      if (const Json* whole = payload_of(*node).find("$whole")) {
+        node = &declared.assembled->at(whole->text());
+      }
     }
   }
   const auto holder =
@@ -222,7 +229,8 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
     // Alone, a rank's node can fail only for holding shards.
     values.push_back(
         node ? merge_column({node}, path,
-                            {std::nullopt, &none, declared.generators})
+                            {std::nullopt, &none, declared.generators,
+                             declared.assembled})
              : tagged(kAbsentTag));
   }
   return tagged(
@@ -258,7 +266,7 @@ std::string file_of_rank(std::size_t rank) {
 }
 
 Merged merge(std::vector<Json> trees, const Policies& policies,
-             const Paths& generators) {
+             const Paths& generators, const Paths& staged) {
   struct Job {
     std::set<std::size_t> holders;
     std::int64_t bytes = -1;  // until the merged tree asks for it
@@ -279,8 +287,15 @@ Merged merge(std::vector<Json> trees, const Policies& policies,
     });
   }
 
-  Merged merged{merge_entries(trees, {std::nullopt, &policies, &generators}),
-                Json::Array(trees.size(), Json::Array{})};
+  const auto assembled = assemble_tensors(trees);
+  const Declared declared{std::nullopt, &policies, &generators, &assembled};
+  Merged merged{.keys = Json::Array(trees.size(), Json::Array{})};
+  if (!staged.empty()) {
+    merged.tree = merge_entries(align_stages(trees, staged), declared);
+  }
+  if (staged.empty() || has_clash(merged.tree)) {
+    merged.tree = merge_entries(trees, declared);
+  }
   std::vector<Job*> queue;
   for_each_job(merged.tree, [&](Job& job, const Record& record, Piece& piece) {
     if (std::exchange(job.bytes, record.bytes(piece)) < 0) {

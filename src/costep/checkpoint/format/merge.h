@@ -16,8 +16,9 @@ struct Merged {
 /// Joins the ranks' trees. What is equal on all that have it is kept once,
 /// shards become tensors, and the rest is kept for each rank. The pieces that
 /// have no file yet are divided among the ranks that hold them.
-/// `generators` are as in Audience.
+/// `generators` are as in Audience. `staged` has the paths of the models whose
+/// names differ between the ranks.
 Merged merge(std::vector<Json> trees, const Policies& policies,
-             const Paths& generators);
+             const Paths& generators, const Paths& staged);
 
 }  // namespace costep::checkpoint::detail

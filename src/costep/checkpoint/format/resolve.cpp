@@ -156,10 +156,13 @@ Json choose(const Json& ranks, const std::string& path,
   const bool must_merge = scope.is_replica && saved == OnResize::kMean;
   if (audience.ranks == audience.saved_ranks && !must_merge &&
       !audience.is_outsider) {
-    if (tag_of(values[audience.rank]) == kAbsentTag) {
+    if (tag_of(values[audience.rank]) != kAbsentTag) {
+      return values[audience.rank];
+    }
+    // What other stages of a pipeline hold is merged, as for a new rank.
+    if (saved != OnResize::kMean && saved != OnResize::kFirst) {
       fail("only other ranks saved '", path, "'");
     }
-    return values[audience.rank];
   }
   const OnResize policy =
       saved == OnResize::kRefuse || audience.policies.contains(path)

@@ -11,6 +11,49 @@ namespace {
 constexpr std::array<std::string_view, 4> kPolicyNames{"refuse", "mean",
                                                        "first", "keep"};
 
+Box parse_box(const Json& json, const Piece& piece,
+              const std::vector<std::int64_t>& shape) {
+  Box box{json.at("offsets").counts(), json.at("sizes").counts()};
+  bool fits =
+      box.offsets.size() == shape.size() && box.sizes.size() == shape.size();
+  for (std::size_t dim = 0; fits && dim < shape.size(); ++dim) {
+    fits =
+        box.sizes[dim] > 0 && box.sizes[dim] <= shape[dim] - box.offsets[dim];
+  }
+  if (!fits || piece.begin != 0 || piece.end != size_of(box.sizes)) {
+    fail("a box of '", piece.key, "' lies outside it");
+  }
+  return box;
+}
+
+/// Whether each dimension is cut at fixed places, and each cell is one box.
+bool is_grid(const Record& record) {
+  std::set<Box> boxes;
+  for (const Piece& piece : record.pieces) {
+    if (!piece.box || !boxes.insert(*piece.box).second) {
+      return false;
+    }
+  }
+  std::size_t cells = 1;
+  for (std::size_t dim = 0; dim < record.shape.size(); ++dim) {
+    std::set<std::pair<std::int64_t, std::int64_t>> intervals;
+    for (const Box& box : boxes) {
+      intervals.emplace(box.offsets[dim], box.offsets[dim] + box.sizes[dim]);
+    }
+    std::int64_t covered = 0;
+    for (const auto& [begin, end] : intervals) {
+      if (begin != std::exchange(covered, end)) {
+        return false;
+      }
+    }
+    cells *= intervals.size();
+    if (covered != record.shape[dim] || cells > boxes.size()) {
+      return false;
+    }
+  }
+  return record.order.empty();
+}
+
 }  // namespace
 
 Json tagged(std::string_view tag, Json payload) {
@@ -68,13 +111,19 @@ Record Record::parse(const Json& json) {
     }
   }
   for (const Json& each : json.at("pieces").array()) {
-    const Piece& piece = record.pieces.emplace_back(
+    Piece& piece = record.pieces.emplace_back(
         Piece{each.at("begin").count(), each.at("end").count(),
               each.at("file").text(), each.at("key").text(),
               each.at("checksum").text()});
     if (piece.begin > piece.end || piece.end > elements) {
       fail("a piece of '", piece.key, "' lies outside it");
     }
+    if (const Json* box = each.find(kBoxKey)) {
+      piece.box = parse_box(*box, piece, record.shape);
+    }
+  }
+  if (const Json* whole = json.find("$whole")) {
+    record.whole = whole->text();
   }
   return record;
 }
@@ -86,20 +135,31 @@ Json Record::to_json() const {
   }
   Json::Array list;
   for (const Piece& piece : pieces) {
-    list.emplace_back(Json::Object{{"begin", piece.begin},
-                                   {"end", piece.end},
-                                   {"file", piece.file},
-                                   {"key", piece.key},
-                                   {"checksum", piece.checksum}});
+    Json::Object item{{"begin", piece.begin},
+                      {"end", piece.end},
+                      {"file", piece.file},
+                      {"key", piece.key},
+                      {"checksum", piece.checksum}};
+    if (piece.box) {
+      item.emplace_back(kBoxKey, Json::Object{{"offsets", piece.box->offsets},
+                                              {"sizes", piece.box->sizes}});
+    }
+    list.emplace_back(std::move(item));
+  }
+  if (!whole.empty()) {
+    json.emplace_back("$whole", whole);
   }
   json.emplace_back("pieces", std::move(list));
   return json;
 }
 
 bool Record::is_whole() const {
+  if (has_boxes()) {
+    return is_grid(*this);
+  }
   std::int64_t covered = 0;
   for (const Piece& piece : pieces) {
-    if (piece.begin != std::exchange(covered, piece.end)) {
+    if (piece.box || piece.begin != std::exchange(covered, piece.end)) {
       return false;
     }
   }

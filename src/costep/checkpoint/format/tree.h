@@ -6,6 +6,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <set>
 
 #include "costep/checkpoint/format/safetensors.h"
@@ -51,13 +52,26 @@ using Policies = std::map<std::string, OnResize, std::less<>>;
 std::string name_of(OnResize policy);
 OnResize policy_named(std::string_view name);
 
-/// The elements from `begin` to `end` of a tensor, and where they are stored.
+/// The part of a tensor that starts at `offsets`, and has the shape `sizes`.
+struct Box {
+  std::vector<std::int64_t> offsets;
+  std::vector<std::int64_t> sizes;
+
+  auto operator<=>(const Box&) const = default;
+};
+
+/// The key of a piece's box. No other key or string has this text in JSON.
+inline constexpr const char* kBoxKey = "$box";
+
+/// The elements from `begin` to `end` of a tensor, or all those of a `box`, and
+/// where they are stored.
 struct Piece {
   std::int64_t begin = 0;
   std::int64_t end = 0;
   std::string file;  ///< empty until a writer is chosen
   std::string key;
   std::string checksum;
+  std::optional<Box> box = std::nullopt;
 };
 
 /// The payload of a tensor's or a shard's node.
@@ -71,10 +85,16 @@ struct Record {
 
   std::vector<Piece> pieces;
 
+  /// Before merge(), names the distributed tensor that a shard's boxes belong
+  /// to. The ranks that give one name hold one whole tensor between them.
+  std::string whole = {};
+
   static Record parse(const Json& json);
   Json to_json() const;
 
-  /// Whether the pieces, in their order, are the whole tensor.
+  bool has_boxes() const { return !pieces.empty() && pieces[0].box; }
+
+  /// Whether the pieces are the whole tensor: in their order, or as a grid.
   bool is_whole() const;
 
   /// The bytes of one piece.

@@ -109,7 +109,8 @@ DirectoryLock::DirectoryLock(const fs::path& directory, For purpose,
                              Deadline deadline)
     : directory_(File::open_directory(directory)) {
   const int mode = purpose == For::kSaving ? LOCK_EX : LOCK_SH;
-  while (flock(directory_.descriptor(), mode | LOCK_NB) != 0 &&
+  while (purpose != For::kNothing &&
+         flock(directory_.descriptor(), mode | LOCK_NB) != 0 &&
          errno == EWOULDBLOCK) {
     if (deadline.expired()) {
       fail("another job has been using it for ", deadline.seconds(), " s");
@@ -168,9 +169,12 @@ void check_shared(const fs::path& directory, const std::string& id) {
   }
 }
 
-Draft::Draft(const fs::path& directory, Deadline deadline)
+Draft::Draft(const fs::path& directory, Deadline deadline, bool takes_turns)
     : directory_(make_directories(directory)),
-      lock_(directory, DirectoryLock::For::kSaving, deadline),
+      lock_(directory,
+            takes_turns ? DirectoryLock::For::kSaving
+                        : DirectoryLock::For::kNothing,
+            deadline),
       id_(random_id()),
       earlier_(generated_files(directory)),
       manifest_([&] {

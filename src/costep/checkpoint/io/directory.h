@@ -29,7 +29,7 @@ using costep::detail::Deadline;
 /// file system has locks.
 class DirectoryLock {
  public:
-  enum class For : std::uint8_t { kLoading, kSaving };
+  enum class For : std::uint8_t { kLoading, kSaving, kNothing };
 
   DirectoryLock(const std::filesystem::path& directory, For purpose,
                 Deadline deadline);
@@ -60,7 +60,8 @@ void check_shared(const std::filesystem::path& directory,
 class Draft {
  public:
   /// Makes the directory if need be, and ends every earlier save to it.
-  Draft(const std::filesystem::path& directory, Deadline deadline);
+  Draft(const std::filesystem::path& directory, Deadline deadline,
+        bool takes_turns);
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft();

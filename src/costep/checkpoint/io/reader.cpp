@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "costep/checkpoint/format/checksum.h"
 #include "costep/checkpoint/format/manifest.h"
@@ -52,22 +53,29 @@ Value Reader::decode(const Json& node, const Value* present) {
   if (!tag_of(node).empty()) {
     return decode_tagged(node, present);
   }
+  const Value* model = data_of<at::Tensor>(present) ? present : nullptr;
   if (const auto* items = node.get_if<Json::Array>()) {
     const auto* old = data_of<Value::List>(present);
     Value::List list;
     for (const Json& item : *items) {
       const bool had = old != nullptr && list.size() < old->size();
-      list.push_back(decode(item, had ? &(*old)[list.size()] : nullptr));
+      list.push_back(decode(item, had ? &(*old)[list.size()] : model));
     }
     return list;
   }
   if (const auto* members = node.get_if<Json::Object>()) {
-    const bool had = data_of<Value::Dict>(present) != nullptr;
+    const auto* old = data_of<Value::Dict>(present);
     Value::Dict dict;
     for (const auto& [escaped, member] : *members) {
       std::string key = unescape_key(escaped);
-      const bool asks = had && tag_of(member) != kTensorTag;
-      Value item = decode(member, asks ? present->find(key) : nullptr);
+      const Value* counterpart = model;
+      if (old && dict.size() < old->size() &&
+          (*old)[dict.size()].first == key) {
+        counterpart = &(*old)[dict.size()].second;
+      } else if (old && tag_of(member) != kTensorTag) {
+        counterpart = present->find(key);
+      }
+      Value item = decode(member, counterpart);
       dict.emplace_back(std::move(key), std::move(item));
     }
     return dict;
@@ -87,7 +95,10 @@ Value Reader::decode(const Json& node, const Value* present) {
 Value Reader::decode_tagged(const Json& node, const Value* present) {
   const std::string_view tag = tag_of(node);
   if (tag == kTensorTag || tag == kMeanTag) {
-    return read_tensor(node);
+    const auto* model = data_of<at::Tensor>(present);
+    return model && model->key_set().has(c10::DispatchKey::Python)
+               ? read_like(node, *model)
+               : read_tensor(node);
   }
   if (tag == kKeepTag) {
     return present != nullptr ? *present : Value();
@@ -105,10 +116,27 @@ Value Reader::decode_tagged(const Json& node, const Value* present) {
   return value;
 }
 
+Record Reader::first_record(const Json& node) {
+  return whole_record(tag_of(node) == kMeanTag ? payload_of(node).array().at(0)
+                                               : node);
+}
+
 at::Tensor Reader::read_tensor(const Json& node) {
   const c10::InferenceMode ordinary_tensors(false);
   if (tag_of(node) != kMeanTag) {
     const Record record = whole_record(node);
+    if (record.has_boxes()) {
+      for (const Piece& piece : pool_ ? std::vector<Piece>() : record.pieces) {
+        locate(record, piece);  // which vouches for the size
+      }
+      at::Tensor whole =
+          vector_to_fill(size_of(record.shape), scalar_type_of(*record.dtype))
+              .resize_(record.shape);
+      read_box(record,
+               {std::vector<std::int64_t>(record.shape.size()), record.shape},
+               whole);
+      return whole;
+    }
     const at::Tensor flat = read_range(record, 0, size_of(record.shape));
     return record.order.empty()
                ? flat.view(record.shape).detach()
@@ -128,14 +156,13 @@ at::Tensor Reader::read_run(const Json& node, at::IntArrayRef sizes,
                             at::IntArrayRef strides, std::int64_t begin,
                             std::int64_t end) {
   const bool is_mean = tag_of(node) == kMeanTag;
-  const Record record =
-      whole_record(is_mean ? payload_of(node).array().at(0) : node);
+  const Record record = first_record(node);
   if (sizes != record.shape) {
     fail("the state of a parameter of shape ", sizes, " has shape ",
          at::IntArrayRef(record.shape));
   }
   const std::vector<std::int64_t> order = order_of(sizes, strides);
-  if (!is_mean && order == record.order) {
+  if (!is_mean && !record.has_boxes() && order == record.order) {
     return read_range(record, begin, end);
   }
   const at::Tensor whole = read_tensor(node);
@@ -145,8 +172,37 @@ at::Tensor Reader::read_run(const Json& node, at::IntArrayRef sizes,
       .clone();
 }
 
+at::Tensor Reader::read_held(const Record& record, std::int64_t begin,
+                             std::int64_t end) {
+  at::Tensor flat = vector_to_fill(end - begin, scalar_type_of(*record.dtype));
+  const std::int64_t each = record.dtype->bytes;
+  for (const Piece& piece : record.pieces) {
+    const std::int64_t first = std::max(piece.begin, begin);
+    const std::int64_t bytes = (std::min(piece.end, end) - first) * each;
+    if (bytes <= 0) {
+      continue;
+    }
+    char* const out =
+        static_cast<char*>(flat.mutable_data_ptr()) + (first - begin) * each;
+    const std::string name = pool_name(record.bytes(piece), piece.checksum);
+    if (const auto held = pool_->find(name); held != pool_->end()) {
+      std::memcpy(out,
+                  held->second.const_data_ptr<std::uint8_t>() +
+                      (first - piece.begin) * each,
+                  bytes);
+    } else {
+      missing_.insert(name);
+      std::memset(out, 0, bytes);
+    }
+  }
+  return flat;
+}
+
 at::Tensor Reader::read_range(const Record& record, std::int64_t begin,
                               std::int64_t end) {
+  if (pool_ != nullptr) {
+    return read_held(record, begin, end);
+  }
   // The files must vouch for the size before that much is allocated.
   std::vector<std::pair<const Piece*, std::int64_t>> sources;
   for (const Piece& piece : record.pieces) {

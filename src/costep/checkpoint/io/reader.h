@@ -12,7 +12,14 @@ class Reader {
   /// The last two are those of the Manifest.
   Reader(std::filesystem::path directory, std::string id, Json files);
 
-  /// Nodes tagged "keep" stand for their counterparts in `present`.
+  /// Reads from memory. Zeros stand in for the pieces that `pool` lacks.
+  explicit Reader(const Pool& pool) : pool_(&pool) {}
+
+  /// The names of those pieces.
+  const std::set<std::string>& missing() const { return missing_; }
+
+  /// Nodes tagged "keep" stand for their counterparts in `present`. A
+  /// distributed tensor there divides every tensor of its shape in its node.
   Value decode(const Json& node, const Value* present = nullptr);
 
   /// The elements from `begin` to `end`, in the order of memory, that the
@@ -30,7 +37,14 @@ class Reader {
     std::int64_t start = 0;  // of the tensors
   };
 
+  /// Of a tensor, or of the first term of a mean.
+  static Record first_record(const Json& node);
+
   at::Tensor read_tensor(const Json& node);
+  at::Tensor read_like(const Json& node, const at::Tensor& model);
+  void read_box(const Record& record, const Box& box, const at::Tensor& target);
+  at::Tensor read_held(const Record& record, std::int64_t begin,
+                       std::int64_t end);
   at::Tensor read_range(const Record& record, std::int64_t begin,
                         std::int64_t end);
   Value decode_tagged(const Json& node, const Value* present);
@@ -43,6 +57,8 @@ class Reader {
   std::string id_;
   Json files_;
   std::map<std::string, Contents> contents_;  // by file
+  const Pool* pool_ = nullptr;
+  std::set<std::string> missing_;
 };
 
 }  // namespace costep::checkpoint::detail

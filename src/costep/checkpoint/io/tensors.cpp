@@ -62,8 +62,8 @@ void clone_tensors(Value& value) {
 
 const Dtype& dtype_of(const at::Tensor& tensor, const std::string& path) {
   if (tensor.key_set().has(c10::DispatchKey::Python)) {
-    refuse("'", path, "' is a tensor subclass, such as DTensor; a checkpoint ",
-           "holds plain tensors");
+    refuse("'", path, "' is a tensor subclass; a checkpoint holds plain ",
+           "tensors and DTensors");
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested() ||
       tensor.is_meta()) {

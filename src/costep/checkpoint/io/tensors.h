@@ -11,6 +11,15 @@ using costep::detail::refuse;
 /// while it is checksummed.
 inline constexpr std::int64_t kChunkBytes = 256 << 10;
 
+/// Pieces in memory, as vectors of bytes, under the names that pool_name()
+/// gives.
+using Pool = std::map<std::string, at::Tensor>;
+
+/// Pieces with equal contents have one name, which starts with their length.
+inline std::string pool_name(std::int64_t bytes, const std::string& checksum) {
+  return c10::str(bytes, ":", checksum);
+}
+
 /// Refuses a tensor, at `path`, that a checkpoint cannot hold.
 const Dtype& dtype_of(const at::Tensor& tensor, const std::string& path);
 

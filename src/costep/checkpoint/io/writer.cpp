@@ -102,6 +102,9 @@ Json Writer::encode_data(const Value& value, const std::string& path,
         } else if constexpr (std::same_as<T, double>) {
           return encode_real(data);
         } else if constexpr (std::same_as<T, at::Tensor>) {
+          if (const auto part = local_part_of(data)) {
+            return encode_distributed(*part, data.sizes(), path);
+          }
           const Record record{
               &dtype_of(data, path), data.sizes().vec(), {}, {add(data, path)}};
           return tagged(kTensorTag, record.to_json());
@@ -264,7 +267,19 @@ void Writer::write_all(Json& tree) {
   });
 }
 
+Pool Writer::pool() const {
+  Pool pieces;
+  for (const auto& [key, item] : items_) {
+    const at::Tensor bytes = item.tensor.view({-1}).view(at::kByte);
+    pieces.emplace(pool_name(bytes.numel(), item.checksum), bytes);
+  }
+  return pieces;
+}
+
 std::string Writer::delegate(Json::Array paths) {
+  if (directory_.empty()) {
+    refuse("a snapshot cannot hold what lies on other RPC workers");
+  }
   return Json(Json::Object{{"directory", to_hex(directory_.native())},
                            {"id", id_},
                            {"file", c10::str(file_, "-owner", delegates_++)},

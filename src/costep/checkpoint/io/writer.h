@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <set>
 
+#include "costep/checkpoint/io/distributed.h"
 #include "costep/checkpoint/io/tensors.h"
 
 namespace costep::checkpoint::detail {
@@ -39,6 +40,9 @@ class Writer {
   /// Writes every tensor, and completes its pieces in `tree`.
   void write_all(Json& tree);
 
+  /// In place of those two, after copy_tensors() and add_checksums().
+  Pool pool() const;
+
   /// A request for another process to write nodes at `paths`; see remote.h.
   std::string delegate(Json::Array paths);
 
@@ -64,6 +68,8 @@ class Writer {
                  std::vector<std::int64_t>, std::vector<std::int64_t>>;
 
   Json encode_data(const Value& value, const std::string& path, int depth);
+  Json encode_distributed(const LocalPart& part, at::IntArrayRef sizes,
+                          const std::string& path);
   Piece add(const at::Tensor& tensor, const std::string& path);
 
   std::filesystem::path directory_;

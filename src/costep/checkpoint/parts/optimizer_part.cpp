@@ -21,9 +21,11 @@ Json describe(const at::Tensor& param, const Survey& survey) {
 }
 
 /// For each parameter of a group, its position among the `saved` ones. Those
-/// whose names are not found take, in order, the positions that are left.
+/// whose names are not found take, in order, the positions that are left. The
+/// names of any that remain are added to `lacking`.
 std::vector<std::size_t> match(const std::vector<at::Tensor>& params,
-                               const Json::Array& saved, const Survey& survey) {
+                               const Json::Array& saved, const Survey& survey,
+                               std::vector<std::string>& lacking) {
   std::map<std::string_view, std::size_t> unclaimed;
   std::set<std::size_t> left;
   for (std::size_t i = 0; i < saved.size(); ++i) {
@@ -63,6 +65,9 @@ std::vector<std::size_t> match(const std::vector<at::Tensor>& params,
            " in the checkpoint");
     }
     positions.push_back(position);
+  }
+  for (const std::size_t position : left) {
+    lacking.push_back(saved[position].at("name").text());
   }
   return positions;
 }
@@ -131,22 +136,36 @@ void OptimizerPart::load(const Json& node, Loading& loading) {
          groups.size(), " in the checkpoint");
   }
   SavedOptimizer saved;
+  std::size_t first = 0;
   for (std::size_t g = 0; g < groups.size(); ++g) {
     const Outline::Group& group = present.groups[g];
     const std::string& rule = groups[g].at("rule").text();
     const Json::Array& params = groups[g].at("params").array();
-    if (rule != group.rule || params.size() != group.params.size()) {
+    // The other stages of a pipeline may have the rest.
+    const bool is_stage =
+        loading.has_peers && params.size() > group.params.size() &&
+        std::ranges::none_of(
+            params,
+            [](const Json& param) { return param.at("name").is_null(); }) &&
+        std::ranges::none_of(group.params, [&](const at::Tensor& param) {
+          return names_of(param, loading.survey).empty();
+        });
+    if (rule != group.rule ||
+        (params.size() != group.params.size() && !is_stage)) {
       fail("group ", g, " is ", group.rule, " over ", group.params.size(),
            " parameters here, but ", rule, " over ", params.size(),
            " in the checkpoint");
     }
-    const std::size_t first = saved.states.size();
     if (first + params.size() > states.size()) {
       fail("the checkpoint lacks the state of some parameters");
     }
-    for (const std::size_t i : match(group.params, params, loading.survey)) {
+    for (const std::size_t i : match(group.params, params, loading.survey,
+                                     loading.lacking[loading.path])) {
       saved.states.push_back(states[first + i]);
     }
+    first += params.size();
+    saved.params.insert(saved.params.end(), group.params.begin(),
+                        group.params.end());
     saved.options.push_back(loading.reader.decode(groups[g].at("options")));
   }
   saved.extra = loading.reader.decode(payload_of(node).at("extra"));

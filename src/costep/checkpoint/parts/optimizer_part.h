@@ -27,6 +27,7 @@ struct Outline {
 struct SavedOptimizer {
   std::vector<Value> options;  ///< by group
   Json::Array states;          ///< by parameter, and not yet read
+  Value::List params;          ///< the present ones, which divide their states
   Value extra;
 };
 

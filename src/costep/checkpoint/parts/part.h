@@ -38,6 +38,9 @@ struct Survey {
 
   /// The paths of the random number generators.
   Paths generators;
+
+  /// By path, a digest of the names in each model.
+  std::map<std::string, std::int64_t> models;
 };
 
 /// The save of one process.
@@ -49,8 +52,8 @@ struct Saving {
 /// The load of one process, which changes nothing until all of it is staged.
 class Loading {
  public:
-  Loading(Reader& files, const Survey& entries)
-      : reader(files), survey(entries) {}
+  Loading(Reader& files, const Survey& entries, bool with_peers = false)
+      : reader(files), survey(entries), has_peers(with_peers) {}
 
   /// Models go first, since other state may be derived from their weights.
   void stage(Change change, bool is_model = false);
@@ -65,6 +68,12 @@ class Loading {
 
   Reader& reader;
   const Survey& survey;
+
+  /// Whether other ranks load too, and may have what this one lacks.
+  const bool has_peers;
+
+  /// By the path of each model and optimizer, the saved names that it lacks.
+  std::map<std::string, std::vector<std::string>> lacking;
 
   /// Of the entry that is being staged or applied, for messages.
   std::string path;

@@ -15,8 +15,12 @@ Change replacement(const Setter& set, Value saved, const Value& present) {
 
 class ValuePart final : public Part {
  public:
-  ValuePart(std::function<Value()> get, Setter set, bool is_stateful)
-      : get_(std::move(get)), set_(std::move(set)), is_stateful_(is_stateful) {}
+  ValuePart(std::function<Value()> get, Setter set, bool is_stateful,
+            std::function<Value()> layouts)
+      : get_(std::move(get)),
+        set_(std::move(set)),
+        is_stateful_(is_stateful),
+        layouts_(std::move(layouts)) {}
 
   Json save(const std::string& path, Saving& saving) override {
     return saving.writer.encode(get_(), path);
@@ -30,8 +34,9 @@ class ValuePart final : public Part {
       fail("it is an optimizer in the checkpoint, but not here");
     }
     const Value present = get_();
+    const Value model = layouts_ ? layouts_() : present;
     loading.stage(
-        replacement(set_, loading.reader.decode(node, &present), present));
+        replacement(set_, loading.reader.decode(node, &model), present));
   }
 
   void start_afresh(Loading& loading) override {
@@ -44,9 +49,10 @@ class ValuePart final : public Part {
   std::function<Value()> get_;
   Setter set_;
   bool is_stateful_;
+  std::function<Value()> layouts_;
 };
 
-class ModelPart final : public Part {
+class ModelPart : public Part {
  public:
   ModelPart(std::function<ModelState()> get, Setter set)
       : get_(std::move(get)), set_(std::move(set)) {}
@@ -54,7 +60,9 @@ class ModelPart final : public Part {
   void survey(const std::string& path, std::optional<OnResize> policy,
               Survey& found) override {
     const ModelState state = get_();
+    std::int64_t& digest = found.models[path];
     for (const auto& [name, item] : state.items) {
+      digest ^= static_cast<std::int64_t>(std::hash<std::string>{}(name) >> 1);
       const std::string own = join(path, escape_key(name));
       if (const auto* tensor = std::get_if<at::Tensor>(&item.data)) {
         found.paths[tensor->unsafeGetTensorImpl()].push_back(own);
@@ -97,13 +105,16 @@ class ModelPart final : public Part {
       }
     }
     const Value present = state.items;
+    std::vector<std::string>& lacking = loading.lacking[loading.path];
     if (node.object().size() > saved.size()) {
       for (const auto& member : node.object()) {
         if (present.find(unescape_key(member.first)) == nullptr) {
-          fail("the checkpoint has '", member.first,
-               "', but the model does not");
+          lacking.push_back(member.first);
         }
       }
+    }
+    if (!lacking.empty() && !loading.has_peers) {
+      fail("the checkpoint has '", lacking[0], "', but the model does not");
     }
     loading.stage(replacement(set_ ? set_ : filling(state.items),
                               std::move(saved), present),
@@ -153,11 +164,43 @@ class ModelPart final : public Part {
   Setter set_;
 };
 
+/// A model whose names are its positions in a list.
+class ParametersPart final : public ModelPart {
+ public:
+  explicit ParametersPart(const std::vector<at::Tensor>& params)
+      : ModelPart(
+            [named = costep::detail::named_parameters_of(params)] {
+              return ModelState{{named.begin(), named.end()}};
+            },
+            {}),
+        params_(params) {}
+
+  Json save(const std::string& path, Saving& saving) override {
+    return saving.writer.encode(params_, path);
+  }
+
+  void load(const Json& node, Loading& loading) override {
+    Json::Object named;
+    for (const Json& item : node.array()) {
+      named.emplace_back(std::to_string(named.size()), item);
+    }
+    ModelPart::load(named, loading);
+  }
+
+ private:
+  std::vector<at::Tensor> params_;
+};
+
 }  // namespace
 
-PartPtr value_part(std::function<Value()> get, Setter set, bool is_stateful) {
+PartPtr value_part(std::function<Value()> get, Setter set, bool is_stateful,
+                   std::function<Value()> layouts) {
   return std::make_shared<ValuePart>(std::move(get), std::move(set),
-                                     is_stateful);
+                                     is_stateful, std::move(layouts));
+}
+
+PartPtr parameters_part(const std::vector<at::Tensor>& params) {
+  return std::make_shared<ParametersPart>(params);
 }
 
 PartPtr model_part(std::function<ModelState()> get, Setter set) {

@@ -113,7 +113,8 @@ GroupOptions resolve(GroupOptions options) {
 
 std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
                                                 int size, GroupOptions options,
-                                                const Interrupt& watch) {
+                                                const Interrupt& watch,
+                                                const Origin& origin) {
   if (rank < 0 || rank >= size) {
     refuse("a group of size ", size, " has no rank ", rank);
   }
@@ -126,11 +127,34 @@ std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
       {.op = Op::kSplit}, 0, size, options.timeout, &options.interrupt};
   backend->barrier(joining);
   auto group = std::make_shared<GroupState>(rank, size, std::move(backend), own,
-                                            std::move(options));
+                                            std::move(options), origin);
   if (group->options.gpu_backend) {
     connect_gpus(*group);
   }
   return group;
+}
+
+Group connect_through(int rank, int size, const ShareText& share,
+                      const std::function<bool(bool)>& all_hold,
+                      const GroupOptions& options) {
+  Deadline deadline(options.timeout, options.interrupt);
+  const std::string place = host_identity() + pid_namespace();
+  const bool one_host = all_hold(share(place) == place);
+  // Rank 0 passes on its error too, since the others are waiting for it.
+  std::string address;
+  try {
+    if (rank == 0) {
+      address = "+" + (one_host ? Store::new_file() : Store::new_server());
+    }
+  } catch (const CommError& error) {
+    address = error.what();
+  }
+  address = share(address);
+  if (!address.starts_with('+')) {
+    throw CommError(address);
+  }
+  return Group(GroupState::connect(Store::at(address.substr(1), deadline), rank,
+                                   size, options, options.interrupt));
 }
 
 }  // namespace detail

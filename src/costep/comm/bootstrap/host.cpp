@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <filesystem>
 #include <fstream>
 #include <memory>
 
@@ -80,6 +81,17 @@ std::string host_identity() { return c10::str(network_identity(), geteuid()); }
 
 bool shares_loopback(std::string_view text) {
   return text.starts_with(network_identity());
+}
+
+std::string pid_namespace() {
+  std::error_code unknown;
+  return std::filesystem::read_symlink("/proc/self/ns/pid", unknown);
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
 
 std::string process_identity() {

@@ -16,6 +16,12 @@ bool shares_loopback(std::string_view text);
 /// Equal for the threads of one process, and for no others.
 std::string process_identity();
 
+/// Equal for processes of one host that know each other by the same ids.
+std::string pid_namespace();
+
+/// The name of this machine.
+std::string host_name();
+
 inline constexpr const char* kLoopback = "127.0.0.1";
 
 /// This host's address as other hosts reach it: that of the route to `master`,

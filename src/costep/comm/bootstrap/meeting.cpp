@@ -13,6 +13,8 @@
 
 #include <random>
 
+#include "costep/comm/watch/slow_wait.h"
+
 namespace costep::detail {
 namespace {
 
@@ -25,8 +27,9 @@ std::string answer_key(const std::string& invitation, int rank) {
   return c10::str("answer/", invitation, "/", rank);
 }
 
-[[noreturn]] void give_up(const Store& store, const std::string& invitation,
-                          int rank, int size, Deadline& deadline) {
+std::vector<int> missing_ranks(const Store& store,
+                               const std::string& invitation, int rank,
+                               int size, Deadline& deadline) {
   std::vector<int> missing;
   for (int peer = 1; peer < size && !invitation.empty(); ++peer) {
     if (!store.peek(answer_key(invitation, peer), deadline)) {
@@ -36,25 +39,55 @@ std::string answer_key(const std::string& invitation, int rank) {
   if (missing.empty() && rank != 0) {
     missing.push_back(0);
   }
-  throw late_ranks(rank, size, missing, deadline);
+  return missing;
+}
+
+/// Polls `ready`, and says once whom it waits for if that takes long.
+void await_ranks(c10::function_ref<bool()> ready, const Store& store,
+                 const std::string& invitation, int rank, int size,
+                 Deadline& deadline) {
+  const auto missing = [&] {
+    return missing_ranks(store, invitation, rank, size, deadline);
+  };
+  std::chrono::seconds limit = slow_wait_limit();
+  const auto look = [&] {
+    if (ready()) {
+      return true;
+    }
+    // Once rank 0 is there, it speaks for all.
+    if (limit.count() > 0 && deadline.elapsed() >= limit &&
+        (rank == 0 || invitation.empty())) {
+      log_line(c10::str("rank ", rank, " has waited ",
+                        std::exchange(limit, {}).count(), " s for ",
+                        name_ranks(missing()), " to join"));
+    }
+    return false;
+  };
+  if (!poll_until(look, deadline)) {
+    throw late_ranks(rank, size, missing(), deadline);
+  }
 }
 
 void invite(const Store& store, const std::string& token, int size,
             Deadline& deadline) {
   store.set("invitation", token, deadline);
   std::vector<std::string> keys;
-  for (int peer = 1; peer < size; ++peer) {
-    const auto answer =
-        store.get(keys.emplace_back(answer_key(token, peer)), deadline);
-    if (!answer) {
-      give_up(store, token, 0, size, deadline);
+  const auto have_answered = [&] {
+    for (auto peer = static_cast<int>(keys.size()) + 1; peer < size; ++peer) {
+      const auto answer = store.peek(answer_key(token, peer), deadline);
+      if (!answer) {
+        return false;
+      }
+      if (const std::string theirs = answer->substr(0, answer->find(':'));
+          theirs != std::to_string(size)) {
+        throw CommError(c10::str("the ranks disagree: rank 0 has size ", size,
+                                 ", but rank ", peer, " has size ", theirs));
+      }
+      keys.push_back(answer_key(token, peer));
     }
-    if (const std::string theirs = answer->substr(0, answer->find(':'));
-        theirs != std::to_string(size)) {
-      throw CommError(c10::str("the ranks disagree: rank 0 has size ", size,
-                               ", but rank ", peer, " has size ", theirs));
-    }
-  }
+    return true;
+  };
+  await_ranks(have_answered, store, token, 0, size, deadline);
   // The answers are read anew, as a rank may have been replaced meanwhile.
   if (size > 1) {
     store.under("admission")
@@ -76,11 +109,8 @@ std::string answer(const Store& store, int rank, int size, Deadline& deadline) {
     admission = store.peek("admission/" + token, deadline);
     return admission.has_value();
   };
-  poll_until(is_admitted, deadline);
-  if (!admission) {
-    give_up(store, answered, rank, size, deadline);
-  }
-  return *admission;
+  await_ranks(is_admitted, store, answered, rank, size, deadline);
+  return admission.value();
 }
 
 }  // namespace

@@ -61,8 +61,9 @@ int master_port() {
 Store store_from_env(int rank, int size, Deadline& deadline) {
   // torchrun may itself have been started by costep-run, and then prevails.
   const bool elastic = is_set("TORCHELASTIC_RESTART_COUNT");
-  if (!elastic && is_set("COSTEP_STORE")) {
-    return Store::file(variable("COSTEP_STORE"), deadline);
+  if (is_set("COSTEP_STORE") &&
+      !(elastic && variable("COSTEP_STORE").starts_with('/'))) {
+    return Store::at(variable("COSTEP_STORE"), deadline);
   }
   if (size == 1) {
     return Store::in_memory();
@@ -87,7 +88,7 @@ Rendezvous rendezvous_from_env(Deadline& deadline) {
         "the launcher has set PMI_RANK but not PMI_SIZE; set that to the "
         "number of ranks");
   }
-  return {Store::in_memory(), 0, 1};
+  return {store_from_env(0, 1, deadline), 0, 1};
 }
 
 std::string first_host(const std::string& list) {

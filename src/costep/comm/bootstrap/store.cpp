@@ -1,14 +1,19 @@
 #include "costep/comm/bootstrap/store.h"
 
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <charconv>
+#include <cstring>
 #include <future>
 #include <thread>
 
 #include "costep/comm/bootstrap/host.h"
+#include "costep/comm/bootstrap/log_store.h"
 #include "costep/error.h"
 
 namespace costep::detail {
@@ -149,7 +154,7 @@ auto Store::call(Action action, Deadline& deadline) const {
     return action(*store);
   };
   const auto inner = innermost(unwrap());
-  // Any other store is in memory, or the user's and perhaps tied to its thread.
+  // Any other never blocks, or is the user's and perhaps tied to its thread.
   return dynamic_cast<c10d::TCPStore*>(inner.get()) != nullptr ||
                  dynamic_cast<c10d::FileStore*>(inner.get()) != nullptr
              ? bounded(bound, deadline)
@@ -160,10 +165,43 @@ Store Store::in_memory() {
   return Store(c10::make_intrusive<c10d::HashStore>());
 }
 
-Store Store::file(const std::string& path, Deadline& deadline) {
-  return bounded(
-      [path] { return Store(c10::make_intrusive<c10d::FileStore>(path, -1)); },
-      deadline);
+Store Store::file(const std::string& path) {
+  return guarded([&] { return Store(open_log_store(path)); });
+}
+
+Store Store::at(const std::string& address, Deadline& deadline) {
+  if (address.starts_with('/')) {
+    return file(address);
+  }
+  const std::size_t colon = address.rfind(':');
+  const char* const end = address.data() + address.size();
+  std::uint16_t port = 0;
+  if (colon == 0 || colon == std::string::npos ||
+      std::from_chars(address.data() + colon + 1, end, port).ptr != end ||
+      port == 0) {
+    refuse("the address of a store is HOST:PORT, but this is '", address, "'");
+  }
+  return tcp(address.substr(0, colon), port, /*serve=*/false, deadline);
+}
+
+std::string Store::new_file() {
+  const int file = memfd_create("costep-store", MFD_CLOEXEC);
+  if (file < 0 || fchmod(file, S_IRUSR | S_IWUSR) != 0) {
+    throw CommError(c10::str("cannot create a store: ", std::strerror(errno)));
+  }
+  return c10::str("/proc/", getpid(), "/fd/", file);
+}
+
+std::string Store::new_server() {
+  return guarded([] {
+    const auto* server =
+        c10::make_intrusive<c10d::TCPStore>(
+            kLoopback,
+            c10d::TCPStoreOptions{
+                .port = 0, .isServer = true, .waitWorkers = false})
+            .release();
+    return c10::str(host_name(), ":", server->getPort());
+  });
 }
 
 Store Store::tcp(const std::string& host, int port, bool serve,
@@ -200,6 +238,13 @@ Store Store::under(const std::string& prefix) const {
 void Store::set(const std::string& key, const std::string& value,
                 Deadline& deadline) const {
   call([key, value](auto& store) { store.set(key, value); }, deadline);
+}
+
+std::string Store::claim(const std::string& key, const std::string& value,
+                         Deadline& deadline) const {
+  return call(
+      [key, value](auto& store) { return store.compareSet(key, "", value); },
+      deadline);
 }
 
 std::optional<std::string> Store::peek(const std::string& key,

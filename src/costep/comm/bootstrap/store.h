@@ -38,8 +38,16 @@ class Store {
   /// A new store for the threads of this process.
   static Store in_memory();
 
-  /// The store in a file that all ranks can open.
-  static Store file(const std::string& path, Deadline& deadline);
+  /// The store in a local file that all ranks can open.
+  static Store file(const std::string& path);
+
+  /// The store at an absolute path, or the one served at "HOST:PORT".
+  static Store at(const std::string& address, Deadline& deadline);
+
+  /// These make a store that lasts as long as this process, and return its
+  /// address. The first is for this host alone.
+  static std::string new_file();
+  static std::string new_server();
 
   /// The store served at `host`, by this process if `serve`.
   static Store tcp(const std::string& host, int port, bool serve,
@@ -50,6 +58,10 @@ class Store {
 
   void set(const std::string& key, const std::string& value,
            Deadline& deadline) const;
+
+  /// Sets a key unless it has a value, and returns the value that it has then.
+  std::string claim(const std::string& key, const std::string& value,
+                    Deadline& deadline) const;
 
   /// The value of a key, if it has one now.
   std::optional<std::string> peek(const std::string& key,

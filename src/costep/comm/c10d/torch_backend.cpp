@@ -3,6 +3,7 @@
 #include "costep/comm/c10d/torch_backend.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include "costep/comm/c10d/handoff_lock.h"
 #include "costep/comm/c10d/torch_work.h"
@@ -339,17 +340,27 @@ class TorchBackend final : public c10d::Backend {
 c10::intrusive_ptr<c10d::Backend> detail::connect_backend(
     const c10d::DistributedBackendOptions& request, const Interrupt& interrupt,
     const Group* world, std::shared_ptr<HandoffLock> handoff) {
-  const GroupOptions options{
+  GroupOptions options{
       .timeout = std::chrono::round<std::chrono::milliseconds>(request.timeout),
       .interrupt = interrupt};
-  const auto& ranks = request.global_ranks_in_group;
-  const Interrupt watch =
-      world != nullptr ? state_of(*world).watch({ranks.begin(), ranks.end()})
-                       : interrupt;
+  Interrupt watch = interrupt;
+  Origin origin;
+  if (world != nullptr) {
+    const auto& ranks = request.global_ranks_in_group;
+    origin = {&state_of(*world),
+              {ranks.begin(), ranks.end()},
+              c10::get_hash(request.group_id, ranks)};
+    watch = origin.parent->watch(origin.members);
+    options.interrupt = origin.parent->options.interrupt;
+  }
   return c10::make_intrusive<TorchBackend>(
       Group(GroupState::connect(Store(request.store), request.group_rank,
-                                request.group_size, options, watch)),
+                                request.group_size, options, watch, origin)),
       std::move(handoff));
+}
+
+c10::intrusive_ptr<c10d::Backend> detail::backend_over(const Group& group) {
+  return c10::make_intrusive<TorchBackend>(group, nullptr);
 }
 
 Group detail::group_behind(const c10d::Backend* backend) {

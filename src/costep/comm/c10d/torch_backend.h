@@ -20,6 +20,9 @@ c10::intrusive_ptr<c10d::Backend> connect_backend(
     const c10d::DistributedBackendOptions& request, const Interrupt& interrupt,
     const Group* world, std::shared_ptr<HandoffLock> handoff);
 
+/// A back end for ranks that have joined already.
+c10::intrusive_ptr<c10d::Backend> backend_over(const Group& group);
+
 /// The group of a "costep" back end. Of any other, or of null, it is no group.
 Group group_behind(const c10d::Backend* backend);
 

@@ -1,5 +1,6 @@
 #include "costep/parallel/ddp/reductions.h"
 
+#include "costep/comm/group_state.h"
 #include "costep/comm/stream.h"
 
 namespace costep {
@@ -142,6 +143,10 @@ class Hooked final : public Destination {
   }
 
   void reduce(const Bucket& bucket, const Group& channel) override {
+    if (!meter_) {
+      const GroupState& group = state_of(channel);
+      meter_.emplace(group.meter, ~group.lineage.id);
+    }
     if (finds_unused_) {
       channel.all_reduce(bucket.flags);
     } else {
@@ -154,6 +159,8 @@ class Hooked final : public Destination {
 
   void finish(Bucket& bucket) override {
     if (const auto wait = std::exchange(slots_[bucket.index].wait, nullptr)) {
+      ++waits_;
+      const Meter::Hold hold(meter_ ? &*meter_ : nullptr, &waits_);
       wait();
     }
     bucket.deliver();
@@ -168,6 +175,8 @@ class Hooked final : public Destination {
   CommHook hook_;
   AsyncCommHook async_;
   bool finds_unused_;
+  std::optional<Meter> meter_;  // of the waits for a hook's own calls
+  std::atomic<std::int64_t> waits_ = 0;
   std::vector<Slot> slots_;  // a hook excludes owners, so all buckets have one
 };
 

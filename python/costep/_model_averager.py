@@ -1,4 +1,7 @@
-"""The averaging itself, and the base class of the schedules."""
+"""The averaging itself, and the base class of the schedules.
+
+They are public in costep.averaging, and lie here since optimizers need them.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -8,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from costep import _averaging, _groups
+from costep._averaged_shards import Extras, Shards
 
 Params = Iterable[torch.Tensor] | Iterable[Mapping[str, Any]]
-Extras = dict[str, torch.Tensor] | None
 
 
 def flatten(params: Params) -> list[torch.Tensor]:
@@ -40,7 +43,8 @@ def average_parameters(
 
     `extras` are further tensors to average, by name. Either all ranks pass a
     dict or none does. A tensor that is not floating-point, that is equal on all
-    ranks, or whose name some rank lacks, is left alone.
+    ranks, or whose name some rank lacks, is left alone. Of a `DTensor`, each
+    rank averages its shard, so the group's ranks must hold the same one.
 
     >>> import costep
     >>> def work(rank):
@@ -50,8 +54,10 @@ def average_parameters(
     >>> costep.spawn(work, 2, threads=True)
     [1.0, 1.0]
     """
-    group = _groups.native(process_group)
-    _averaging.average_parameters(flatten(params), group, extras)
+    tensors, extras = Shards(process_group).of(flatten(params), extras)
+    _averaging.average_parameters(
+        tensors, _groups.native(process_group), extras
+    )
 
 
 class ModelAverager(ABC):

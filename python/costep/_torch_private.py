@@ -1,0 +1,56 @@
+"""The private names of PyTorch's that costep uses.
+
+A new PyTorch may move any of them. tests/test_private_names.py looks each one
+up, and refuses a use elsewhere in the package that this module does not list.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.optim import optimizer as _optimizers
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["c10d", "tree_leaves", "tree_map_only"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+DispatchKey = torch._C.DispatchKey
+Future = torch._C.Future
+FIRST_BUCKET_BYTES = dist._DEFAULT_FIRST_BUCKET_BYTES
+dispatch_keys = torch._C._dispatch_keys
+resolve_process_group = c10d._resolve_process_group
+isolate_threads = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
+
+
+def disable_dynamo(function: _F) -> _F:
+    """Unlike torch.compiler.disable, imports the compiler only when called."""
+    disabled: _F = torch._disable_dynamo(function)
+    return disabled
+
+
+def built_accelerator() -> str:
+    """The type of device that PyTorch was built for, present or not."""
+    return torch._C._get_accelerator().type
+
+
+def global_step_hooks() -> set[object]:
+    before = _optimizers._global_optimizer_pre_hooks.values()
+    return {*before, *_optimizers._global_optimizer_post_hooks.values()}
+
+
+def count_process_groups() -> int:
+    return len(c10d._world.pg_map)
+
+
+def let_operators_ignore(key_name: str) -> None:
+    """Makes torch.cond and its like fall through a dispatch key."""
+    key = torch._C._dispatch_key_parse(key_name)
+    ignored = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
+    if key not in ignored:
+        ignored.append(key)
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(key)

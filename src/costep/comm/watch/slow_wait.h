@@ -1,0 +1,65 @@
+#pragma once
+
+// Says why a wait takes long. It asks the job's store and not the back end, so
+// it works alike on one host and between hosts.
+//
+// After a sixth of the limit, a waiting rank posts two notes: the number of its
+// call under its group, and a description under its rank in the job. At the
+// limit it reads the others' notes. A rank that has not posted the same number
+// is *missing*. The first of the ranks that wait together prints the line.
+
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "costep/base/deadline.h"
+
+namespace costep::detail {
+
+class GroupState;
+
+/// COSTEP_SLOW_WAIT, or 30 s. With 0 nothing is printed.
+std::chrono::seconds slow_wait_limit();
+
+/// Writes "costep: `text`" to standard error, in one piece.
+void log_line(const std::string& text);
+
+class SlowWait {
+ public:
+  /// For the collective with the number `call`, or if that is 0, for a message
+  /// to or from `peer`, which is negative for any.
+  SlowWait(const GroupState& group, std::function<std::string()> describe,
+           std::int64_t call, int peer = -1)
+      : group_(group),
+        describe_(std::move(describe)),
+        call_(call),
+        peer_(peer) {}
+  SlowWait(const SlowWait&) = delete;
+  SlowWait& operator=(const SlowWait&) = delete;
+  ~SlowWait() { end(); }
+
+  /// Call this about once a slice while waiting.
+  void tick();
+
+  /// The time so far has been this rank's own work.
+  void restart();
+
+  /// After this it no longer uses the group.
+  void end();
+
+ private:
+  enum class Stage : std::uint8_t { kQuiet, kPosted, kReported, kEnded };
+
+  void post(const std::string& doing) const;
+  void report() const;
+
+  const GroupState& group_;
+  std::function<std::string()> describe_;
+  std::int64_t call_;
+  int peer_;
+  std::mutex mutex_;
+  std::optional<Clock::time_point> start_;
+  Stage stage_ = Stage::kQuiet;
+};
+
+}  // namespace costep::detail

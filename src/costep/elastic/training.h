@@ -1,0 +1,57 @@
+#pragma once
+
+#include "costep/elastic/roster.h"
+#include "costep/elastic/snapshots.h"
+#include "costep/elastic/watch.h"
+
+namespace costep::elastic::detail {
+
+/// What a rank does within epochs, and what it keeps from one to the next.
+class Training {
+ public:
+  Training(const Program& program, std::int64_t steps, const Options& options,
+           const Roster& roster)
+      : program_(program), steps_(steps), options_(options), roster_(roster) {}
+
+  /// Builds the state for `group`, and loads the newest that can be had.
+  void resume(const Epoch& epoch, const Group& group);
+
+  /// Takes steps until the last is done, or a newcomer waits.
+  Ending train(const Group& group, Watch& watch);
+
+  /// Writes a checkpoint, if there is a directory.
+  void save(const Group& group);
+
+  /// The steps that have been taken, at most.
+  std::int64_t furthest() const { return furthest_; }
+
+ private:
+  /// What rank 0 decides at a snapshot.
+  struct Orders {
+    std::int64_t interval;  // to the next
+    std::int64_t saves;
+    std::int64_t admits;
+  };
+
+  checkpoint::State entries();
+  bool adopt_weights();
+  std::int64_t saved_index(const Communicator& comm) const;
+  Orders take_snapshot(const Group& group, const std::vector<int>& hosts,
+                       std::optional<Clock::duration> step_time);
+
+  const Program& program_;
+  const std::int64_t steps_;
+  const Options& options_;
+  const Roster& roster_;
+  Snapshots snapshots_;
+  std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
+      weights_;               // of the last state
+  std::int64_t index_ = 0;    // of the next step
+  std::int64_t reached_ = 0;  // the same, before a load has set it back
+  std::int64_t furthest_ = 0;
+  std::int64_t interval_ = 1;
+  Clock::duration last_cost_ = Clock::duration::max();
+  Clock::time_point saved_at_ = Clock::now();
+};
+
+}  // namespace costep::elastic::detail

@@ -1,0 +1,323 @@
+"""Elastic jobs in which one thing goes wrong. Each rank is a forked process.
+
+python -m tests.elastic.scenarios NAME...
+"""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import costep
+from costep.checkpoint import PerRank
+from tests.support import free_port
+from tools.soak import elastic_job, processes
+
+STEPS = 30
+
+
+class Job:
+    def __init__(self, stack, mode, options):
+        self.stack, self.mode, self.pids = stack, mode, []
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.store = str(self.folder / "store")
+        self.options = {"snapshot_every": 4, "silence": 1} | options
+
+    def start(self, ranks, before=lambda index, group: None, build=None):
+        """`before` runs ahead of each step."""
+
+        def step(state, index, group):
+            before(index, group)
+            elastic_job.step(state, index, group)
+
+        def main():
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            os.dup2(os.open(self.folder / "log", flags), 2)
+            os.environ.update(
+                COSTEP_STORE=self.store, RANK="0", WORLD_SIZE=str(ranks)
+            )
+            building = build or (lambda _: elastic_job.build(self.mode))
+            try:
+                state = costep.elastic.run(
+                    building, step, STEPS, **self.options
+                )
+            except SystemExit:
+                return
+            dist.barrier()  # the last group is still there
+            elastic_job.keep_weights(state, self.folder)
+
+        for _ in range(ranks):
+            self.pids.append(self.stack.enter_context(processes.forked(main)))
+
+    def once(self, name):
+        """True for the first rank to ask."""
+        try:
+            (self.folder / name).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    def kills(self, at, *ranks):
+        def before(index, group):
+            rank = group.rank()
+            if index == at and rank in ranks and self.once(f"{at}-{rank}"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return before
+
+    def pauses(self, at):
+        """Holds the job back a little in each step from `at` until "go"."""
+
+        def before(index, _group):
+            if index >= at:
+                self.once("paused")
+                time.sleep(0 if (self.folder / "go").exists() else 0.2)
+
+        return before
+
+    def wait(self, until=None):
+        def have_ended():
+            return None not in map(processes.status, self.pids)
+
+        for _ in range(6000):
+            if (until or have_ended)():
+                return sorted(filter(None, map(processes.status, self.pids)))
+            time.sleep(0.01)
+        raise TimeoutError(self.log)
+
+    def wait_for(self, name):
+        self.wait((self.folder / name).exists)
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def assert_right(self, finishers):
+        results = [torch.load(file) for file in self.folder.glob("weights*")]
+        expected = elastic_job.reference(self.mode, STEPS)
+        assert_close(results, [expected] * finishers, rtol=0, atol=1e-9)
+
+
+@contextmanager
+def new_job(mode="sharded", **options):
+    with ExitStack() as stack:
+        job = Job(stack, mode, options)
+        try:
+            yield job
+        except AssertionError as error:
+            raise AssertionError(job.log) from error
+
+
+def every_mode_survives_a_death():
+    for mode in elastic_job.MODES:
+        with new_job(mode) as job:
+            job.start(3, job.kills(10, 0))
+            assert job.wait() == [-9]
+            job.assert_right(2)
+            assert re.fullmatch(
+                r"costep: rank 0 \(process \d+ on \S+\) has died; training "
+                r"goes on with 2 ranks at step 8, and repeats 2 steps\n",
+                job.log,
+            )
+
+
+def a_newcomer_repeats_nothing():
+    with new_job() as job:
+        job.start(2, job.pauses(5))
+        job.wait_for("paused")
+        job.start(1, lambda *_: job.once("go"))
+        assert job.wait() == []
+        job.assert_right(3)
+        assert re.search("has joined.* 3 ranks .*repeats 0 steps", job.log)
+
+
+def a_frozen_rank_is_left_out_and_comes_back():
+    def before(index, group):
+        if index == 6 and group.rank() == 1 and job.once("frozen"):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if "is back" in job.log:
+            job.once("go")
+        job.pauses(7)(index, group)
+
+    with new_job() as job:
+        job.start(3, before)
+        job.wait_for("paused")
+        for pid in job.pids:
+            os.kill(pid, signal.SIGCONT)
+        assert job.wait() == []
+        job.assert_right(3)
+        assert re.search("rank 1 .* does not answer.*\n.* is back", job.log)
+
+
+def a_long_step_is_no_silence():
+    with new_job(silence=0.5) as job:
+        job.start(2, lambda i, group: time.sleep(2 * (i == group.rank() == 0)))
+        assert job.wait() == []
+        assert job.log == ""
+
+
+def a_second_death_during_recovery():
+    def build(group):
+        if group.size() == 3 and group.rank() == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return elastic_job.build("zero")
+
+    with new_job("zero") as job:
+        job.start(4, job.kills(10, 1), build)
+        assert job.wait() == [-9, -9]
+        job.assert_right(2)
+        assert "2 ranks at step 8" in job.log
+
+
+def the_disk_serves_when_both_holders_die():
+    with new_job(save_every=0) as job:
+        job.options["directory"] = job.folder / "saved"
+        job.start(3, job.kills(10, 0, 1))
+        assert job.wait() == [-9, -9]
+        job.assert_right(1)
+        assert "step 8, from the checkpoint" in job.log
+    with new_job() as job:
+        job.start(3, job.kills(10, 0, 1))
+        job.wait()
+        job.assert_right(1)
+        assert "no snapshot has survived, and repeats 10 steps" in job.log
+
+
+def too_few_ranks_save_and_raise():
+    with new_job(min_ranks=3, patience=2) as job:
+        job.options["directory"] = job.folder / "saved"
+        job.start(3, job.kills(10, 2))
+        assert job.wait() == [-9, 1, 1]
+        assert job.log.count("only 2; the state is saved") == 2
+        job.store += "-again"
+        job.start(4)
+        job.wait()
+        job.assert_right(4)
+        assert "4 ranks at step 8, from the checkpoint" in job.log
+
+
+def an_exception_ends_the_job():
+    def before(index, group):
+        if index == 5 and group.rank() == 1:
+            raise KeyError("mine")
+
+    with new_job() as job:
+        job.start(3, before)
+        assert job.wait() == [1, 1, 1]
+        assert job.log.count("\nKeyError: 'mine'") == 1
+        assert job.log.count("has ended: on rank 1: KeyError: 'mine'") == 2
+        assert "goes on" not in job.log
+
+
+def calls_that_never_agree_are_not_retried_for_ever():
+    def before(index, group):
+        if index == 5:
+            dist.all_reduce(torch.ones(1 + group.rank()))
+
+    with new_job() as job:
+        job.start(2, before)
+        assert job.wait() == [1, 1]
+        assert "the ranks disagree" in job.log
+        assert 2 <= job.log.count("goes on") <= 4
+
+
+def another_model_is_refused():
+    with new_job() as job:
+        job.start(2, job.pauses(5))
+        job.wait_for("paused")
+        job.start(1, build=lambda _: elastic_job.build("sharded", width=41))
+        job.start(1, job.pauses(5))
+        job.wait(lambda: "3 ranks" in job.log and processes.status(job.pids[2]))
+        job.once("go")
+        assert job.wait() == [1]
+        job.assert_right(3)
+        assert re.search("UsageError: .*refused this rank.*models", job.log)
+
+
+def an_interrupted_rank_leaves_alone():
+    def before(index, group):
+        if index == 5 and group.rank() == 2:
+            raise KeyboardInterrupt
+
+    with new_job() as job:
+        job.start(3, before)
+        assert job.wait() == [1]
+        job.assert_right(2)
+        assert "has left" in job.log
+
+
+def a_lost_store_ends_the_job():
+    port = free_port()
+
+    def serve():
+        store = dist.TCPStore(
+            "127.0.0.1", port, None, True, wait_for_workers=False
+        )
+        time.sleep(store.port)
+
+    with new_job(patience=5) as job:
+        job.store = f"127.0.0.1:{port}"
+        with processes.forked(serve):
+            job.start(2, job.pauses(3))
+            job.wait_for("paused")
+        assert job.wait() == [1, 1]
+        assert job.log.count("CommError: the rendezvous store") == 2
+
+
+def a_state_that_cannot_be_resized_is_refused_at_once():
+    def build(group, policy):
+        generator = torch.Generator().manual_seed(group.rank())
+        own = PerRank(generator, policy) if policy else generator
+        return elastic_job.build("plain") | {"generator": own}
+
+    with new_job("plain") as job:
+        job.start(2, build=lambda group: build(group, None))
+        assert job.wait() == [1, 1]
+        assert "could not follow a change of ranks: 'generator'" in job.log
+    with new_job("plain") as job:
+        job.start(2, job.kills(6, 0), lambda group: build(group, "keep"))
+        job.wait()
+        job.assert_right(1)
+
+
+def one_module_can_be_wrapped_again():
+    net = elastic_job.network()
+
+    def build(_group):
+        model = costep.DistributedDataParallel(net)
+        optimizer = costep.optim.AdamW(model.parameters(), lr=0.01)
+        model.fuse_optimizer(optimizer)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    with new_job("fused") as job:
+        job.start(3, job.kills(10, 1), build)
+        assert job.wait() == [-9]
+        job.assert_right(2)
+    with new_job("fused") as job:
+        job.start(3, job.kills(10, 0, 1), build)
+        assert job.wait() == [-9, -9, 1]
+        assert "weights that have been trained" in job.log
+
+
+SCENARIOS = [
+    each
+    for name, each in list(globals().items())
+    if name.count("_") >= 3 and not name.startswith("_")
+]
+
+if __name__ == "__main__":
+    processes.prepare_to_fork()
+    costep.optim.SGD([torch.zeros(1)]).step()
+    for scenario in SCENARIOS:
+        if scenario.__name__ in sys.argv or not sys.argv[1:]:
+            scenario()
+            print("passed", scenario.__name__, flush=True)
