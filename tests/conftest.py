@@ -42,6 +42,12 @@ def pytest_make_collect_report():
     return _fail_if_skipped((yield))
 
 
+def pytest_runtest_logreport(report):
+    """A run that is cut short would never come to its summary."""
+    if report.failed and "COSTEP_FAILURES_AT_ONCE" in os.environ:
+        print(f"\n{report.longreprtext}", flush=True)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     try:

@@ -10,51 +10,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+from tools import layers
+from tools.layers import ROOT
 
-# The layers that each may include, besides itself and error.h. A layer is a
-# folder of src/costep, include/costep or include/costep/detail.
-BELOW_ALL = {"base/", "rules/", "kernels/"}
-LAYERS = {
-    "base": set(),
-    "rules": set(),
-    "kernels": {"base/", "rules/"},
-    "optim": BELOW_ALL,
-    "comm": BELOW_ALL,
-    "checkpoint": BELOW_ALL | {"optim/", "comm/"},
-    "parallel": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
-    "averaging": BELOW_ALL | {"optim/", "comm/", "checkpoint/", "parallel/"},
-    "elastic": BELOW_ALL | {"comm/", "checkpoint/"},
-    "rpc": BELOW_ALL | {"optim/", "comm/", "checkpoint/"},
-}
+INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 def passes(*command: str | Path) -> bool:
     return subprocess.run(command, check=False).returncode == 0
-
-
-def layering_holds(files: list[Path]) -> bool:
-    holds = True
-    for file in files:
-        match = re.match(
-            r"(?:src|include)/costep/(?:detail/)?(\w+)/",
-            file.relative_to(ROOT).as_posix(),
-        )
-        if match:
-            used = re.findall(
-                r'#include [<"]costep/(?:detail/)?(\w+/|\w+\.h)',
-                file.read_text(),
-            )
-            allowed = LAYERS[match[1]] | {
-                f"{match[1]}/",
-                "error.h",
-                "base_error.h",
-            }
-            for name in sorted(set(used) - allowed):
-                print(f"{file}: {match[1]}/ may not include costep/{name}")
-                holds = False
-    return holds
 
 
 def closure(source: Path) -> set[Path]:
@@ -132,13 +95,15 @@ def main() -> bool:
             results.append(passes("ruff", "check", "--fix-only", *python))
             results.append(passes("ruff", "format", *python))
         return all(results)
+    for breach in layers.breaches([*cpp, *python]):
+        print(breach)
+        results.append(False)
     if python:
         results.append(passes("ruff", "format", "--check", *python))
         results.append(passes("ruff", "check", *python))
         results.append(passes("mypy"))
     if cpp:
         results.append(passes("clang-format", "-n", "--Werror", *cpp))
-        results.append(layering_holds(cpp))
         results.append(tidy_all(args.build, cpp))
     return all(results)
 

@@ -4,16 +4,13 @@ This imports the compiler, which is slow, so it is imported only when needed.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from costep import DistributedDataParallel
-
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def forward(wrapper: "DistributedDataParallel", *args: Any) -> Any:
+def forward(wrapper: Any, *args: Any) -> Any:
     """Keeps the wrapper out of the graph, and has its module compiled."""
     splitting = _enter(wrapper)
     try:
@@ -23,7 +20,7 @@ def forward(wrapper: "DistributedDataParallel", *args: Any) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(wrapper: "DistributedDataParallel") -> Any:
+def _enter(wrapper: Any) -> Any:
     if any(param.requires_grad for param in wrapper.parameters()):
         wrapper._connected()
     splitting = wrapper._before_forward()
@@ -36,7 +33,7 @@ def _leave(splitting: Any) -> None:
     splitting.__exit__()
 
 
-def _call(wrapper: "DistributedDataParallel", inputs: Any, kwargs: Any) -> Any:
+def _call(wrapper: Any, inputs: Any, kwargs: Any) -> Any:
     return wrapper._call_module(inputs, kwargs)
 
 

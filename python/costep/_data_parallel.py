@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep._replica import CommHook, Replica
+from costep._torch_private import tree_leaves, tree_map_only
 from costep.optim import Optimizer, ZeroRedundancyOptimizer, _fusing
 from costep.optim._optimizer import unwrapped
 from costep.optim._zero import rule_optimizer
@@ -27,12 +27,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     It follows `torch.nn.parallel.DistributedDataParallel`, on a process group
     of any back end, and adds `fuse_optimizer`. Unused parameters and reentrant
-    checkpointing need no option, so `static_graph` changes nothing, and neither
-    do the arguments that only tune PyTorch's reducer. It derives from PyTorch's
+    checkpointing need no option, and the arguments that only tune PyTorch's
+    reducer change nothing. It derives from PyTorch's
     class so that `isinstance` finds it, and runs none of that class's logic.
 
     It raises if the ranks' weights come to differ. `check_replicas=False` is
     for scripts that part them on purpose.
+
+    `static_graph` matters only under NCCL, if backward makes collective calls of
+    its own. It promises that all ranks run the same graph. Without it, gradients
+    are then sent after backward, lest ranks launch calls in different orders.
 
     >>> import costep
     >>> def train(rank):
@@ -103,6 +107,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.process_group = _groups.process_group(
             process_group if device_mesh is None else device_mesh
         )
+        _groups.note_device(self.device)
         self.bucket_cap_mb = bucket_cap_mb
         self.find_unused_parameters = bool(find_unused_parameters)
         self.gradient_as_bucket_view = bool(gradient_as_bucket_view)
@@ -131,6 +136,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             gradient_as_bucket_view=self.gradient_as_bucket_view,
             find_unused_parameters=self.find_unused_parameters,
             check_replicas=self._check_replicas,
+            static_graph=self.static_graph,
         )
         return Replica(self.module, self.process_group, options, starts_buffers)
 

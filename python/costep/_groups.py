@@ -4,11 +4,16 @@ import atexit
 import sys
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from costep import _comm
 from costep._errors import UsageError
+
+# By each rank's default group, since threads can be ranks.
+_devices: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def process_group(group: Any) -> dist.ProcessGroup:
@@ -31,8 +36,30 @@ def process_group(group: Any) -> dist.ProcessGroup:
     return group
 
 
+def note_device(device: torch.device | None) -> None:
+    """Tells which GPU is this rank's, which need not be the current one."""
+    if (
+        device
+        and device.type != "cpu"
+        and device.index is not None
+        and dist.is_initialized()
+    ):
+        _devices[process_group(None)] = device.index
+
+
+def _own_gpu() -> int | None:
+    has_any = _devices and dist.is_initialized()
+    return _devices.get(dist.group.WORLD) if has_any else None
+
+
 def native(group: Any) -> _comm.Group:
-    return _comm.Group(process_group(group))
+    group = process_group(group)
+    index = _own_gpu()
+    if index is None:
+        return _comm.Group(group)
+    # With NCCL alone, CPU tensors pass through the GPU that is current now.
+    with torch.accelerator.device_index(index):
+        return _comm.Group(group)
 
 
 def new_nccl(
@@ -45,16 +72,17 @@ def new_nccl(
     backend = dist.ProcessGroupNCCL(store, rank, size, options)
     # Ranks must end their communicators in one order, which they would not if
     # each went when the garbage collector found its last user.
-    atexit.register(_end_nccl, backend)
+    atexit.register(end_nccl, backend, store)
     return backend
 
 
-def _end_nccl(backend: Any) -> None:
-    # After an uncaught error, a shutdown would wait for peers that go on.
+def end_nccl(backend: Any, store: dist.Store) -> None:
+    # After an uncaught error, the peers may never make the calls that are due.
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
         backend.abort()
-    else:
-        backend.shutdown()
+        return
+    torch.accelerator.synchronize(_own_gpu())
+    _comm.end_communicator(backend, store)
 
 
 def is_ours(group: dist.ProcessGroup) -> bool:

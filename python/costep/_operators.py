@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from costep import _comm
 from costep._errors import UsageError
+from costep._torch_private import resolve_process_group
 
 REDUCTIONS: dict[str, Any] = {
     name: getattr(ReduceOp, name.upper())
@@ -21,7 +21,7 @@ REDUCTIONS: dict[str, Any] = {
 
 
 def _group(name: Any) -> _comm.Group:
-    return _comm.Group(_resolve_process_group(name))
+    return _comm.Group(resolve_process_group(name))
 
 
 def _resized(x: Tensor, dim: int, length: int) -> Tensor:

@@ -69,6 +69,7 @@ class Options:
         gradient_as_bucket_view: bool,
         find_unused_parameters: bool,
         check_replicas: bool,
+        static_graph: bool,
     ) -> None: ...
 
 class Replica:

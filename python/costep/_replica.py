@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from costep import _groups, _parallel
+from costep import _groups, _parallel, _torch_private
 from costep._errors import UsageError
 from costep.optim import _step_hooks
 
@@ -96,7 +96,7 @@ class Replica:
         def start(bucket: dist.GradBucket) -> Callable[[], None]:
             buffer = bucket.buffer()
             future = hook(state, bucket)
-            if not isinstance(future, torch._C.Future):
+            if not isinstance(future, _torch_private.Future):
                 raise TypeError(
                     "a communication hook must return a torch.futures.Future, "
                     f"but returned a {type(future).__name__}"
@@ -113,7 +113,7 @@ class _Splitting:
     """
 
     def __init__(self, size: int) -> None:
-        self.bucket_bytes_cap = max(size, dist._DEFAULT_FIRST_BUCKET_BYTES)
+        self.bucket_bytes_cap = max(size, _torch_private.FIRST_BUCKET_BYTES)
 
     def __enter__(self) -> None:
         _TorchWrapper._active_ddp_module = self

@@ -29,6 +29,11 @@ def spawn(
     groups and generator: they start at once and take any callable, as in a
     notebook, but share the GIL and whatever `fn` does not create itself.
 
+    A script that starts processes calls this under `if __name__ ==
+    "__main__":`. Thread ranks share `random`, NumPy's generator, and any
+    argument that defaults to `torch.default_generator`, as in `random_split`. A
+    thread that a rank starts has that rank's groups, but not its generator.
+
     >>> import costep, torch, torch.distributed as dist
     >>> def total(rank):
     ...     x = torch.tensor([rank + 1.0])

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from costep import _comm
+from costep import _comm, _torch_private
 
 
 class _World:
@@ -35,7 +35,7 @@ class _World:
         self.pg_to_tag: dict[Any, Any] = {}
         self.tags_to_pg: dict[Any, Any] = {}
 
-    pg_config_info = c10d._World.pg_config_info
+    pg_config_info = _torch_private.World.pg_config_info
 
 
 @dataclass
@@ -116,35 +116,24 @@ def _outside_ranks(function: Callable[..., None]) -> object:
     return unless_a_rank
 
 
-def _let_operators_through() -> None:
-    """Makes torch.cond and its like ignore a thread rank's dispatch key."""
-    key = torch._C._dispatch_key_parse("TESTING_ONLY_GenericMode")
-    ignored = torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
-    if key not in ignored:
-        ignored.append(key)
-        for operator in torch._ops._higher_order_ops.values():
-            operator.fallthrough(key)
-
-
 def _install() -> None:
-    _let_operators_through()
+    _torch_private.let_operators_ignore("TESTING_ONLY_GenericMode")
     _replace(threading.Thread, "start", _passing_on_rank)
-    _undo.callback(lambda: c10d._update_default_pg(c10d._world.default_pg))
-    _replace(c10d, "_world", lambda old: _proxy(old, "world"))
+    _undo.callback(_torch_private.reinstate_default_group)
+    _replace(c10d, _torch_private.WORLD, lambda old: _proxy(old, "world"))
     _replace(
         torch.random, "default_generator", lambda old: _proxy(old, "generator")
     )
     # Newer PyTorch records calls, in one log that takes a process for a rank.
-    if hasattr(c10d, "_maybe_attach_flight_recorder"):
-        _replace(c10d, "_maybe_attach_flight_recorder", _outside_ranks)
+    if hasattr(c10d, _torch_private.ATTACH_RECORDER):
+        _replace(c10d, _torch_private.ATTACH_RECORDER, _outside_ranks)
     # Every rank's init_process_group overwrites these.
-    _replace(c10d, "_backend", lambda old: old)
-    _replace(c10d, "_default_pg_init_method", lambda old: old)
+    for name in _torch_private.DEFAULT_GROUP_GLOBALS:
+        _replace(c10d, name, lambda old: old)
     _replace(sys, "excepthook", lambda old: old)
     # Makes c10d look up groups by name in a table of the thread's own.
-    isolate = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
-    isolate(True)
-    _undo.callback(isolate, False)
+    _torch_private.isolate_threads(True)
+    _undo.callback(_torch_private.isolate_threads, False)
 
 
 @contextmanager

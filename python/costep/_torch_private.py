@@ -1,7 +1,7 @@
 """The private names of PyTorch's that costep uses.
 
 A new PyTorch may move any of them. tests/test_private_names.py looks each one
-up, and refuses a use elsewhere in the package that this module does not list.
+up, and refuses a use elsewhere in the package.
 """
 
 from collections.abc import Callable
@@ -13,17 +13,26 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim import optimizer as _optimizers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["c10d", "tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+Conv = torch.nn.modules.conv._ConvNd
+World = c10d._World
 DispatchKey = torch._C.DispatchKey
 Future = torch._C.Future
 FIRST_BUCKET_BYTES = dist._DEFAULT_FIRST_BUCKET_BYTES
 dispatch_keys = torch._C._dispatch_keys
+foreach_mul_ = torch._foreach_mul_
+default_store = c10d._get_default_store
 resolve_process_group = c10d._resolve_process_group
 isolate_threads = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
+
+# Globals of c10d, which thread worlds replace. Older versions lack the last.
+WORLD = "_world"
+DEFAULT_GROUP_GLOBALS = ("_backend", "_default_pg_init_method")
+ATTACH_RECORDER = "_maybe_attach_flight_recorder"
 
 
 def disable_dynamo(function: _F) -> _F:
@@ -42,8 +51,27 @@ def global_step_hooks() -> set[object]:
     return {*before, *_optimizers._global_optimizer_post_hooks.values()}
 
 
+def reinstate_default_group() -> None:
+    c10d._update_default_pg(c10d._world.default_pg)
+
+
 def count_process_groups() -> int:
     return len(c10d._world.pg_map)
+
+
+def count_nccl_launches() -> int:
+    """Changes whenever this rank calls one of PyTorch's groups through NCCL."""
+    backends = (
+        group._get_backend(device)
+        for group in list(c10d._world.pg_map)
+        for device in group._device_types
+        if device.type != "cpu"
+    )
+    return sum(
+        backend._get_sequence_number_for_group()
+        for backend in backends
+        if backend.name().startswith("nccl")
+    )
 
 
 def let_operators_ignore(key_name: str) -> None:

@@ -8,6 +8,8 @@
 #include <gmock/gmock.h>
 #include <torch/optim/sgd.h>
 
+#include <future>
+
 #include "costep/averaging/compression.h"
 #include "costep/averaging/diloco.h"
 #include "costep/averaging/hook.h"
@@ -137,11 +139,16 @@ TEST_P(OnEachBackend, TheHookLeavesTheCallersSubgroupFree) {
     const Group pair = world.split(world.rank() / 2);
     const CommHook hook =
         post_localSGD_hook(std::make_shared<PostLocalSGDState>(world, pair, 0));
-    const std::int64_t before = pair.counters().bytes;
+    std::promise<void> ended;
+    const Work busy = pair.async([&](const Group& /*group*/) {
+      EXPECT_EQ(ended.get_future().wait_for(std::chrono::seconds(20)),
+                std::future_status::ready);
+    });
     const at::Tensor buffer = at::zeros({1}).add_(world.rank());
     hook({.is_last = true, .buffer = buffer}, world);
     EXPECT_EQ(buffer.item<double>(), world.rank() < 2 ? 0.5 : 2.5);
-    EXPECT_EQ(pair.counters().bytes, before);
+    ended.set_value();
+    busy.wait();
   });
 }
 

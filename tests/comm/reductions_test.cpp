@@ -145,5 +145,22 @@ TEST_P(Reductions, Sparse) {
 
 INSTANTIATE_TEST_SUITE_P(, Reductions, every_world(), world_name);
 
+TEST(Means, ThatOfEqualValuesIsThatValue) {
+  for (const Ranks kind : all_kinds()) {
+    run_ranks(kind, 7, [](const Group& group) {
+      for (const at::ScalarType dtype :
+           {at::kBFloat16, at::kHalf, at::kFloat, at::kDouble}) {
+        for (const std::int64_t count : {9, 5003}) {
+          const at::Tensor same =
+              at::arange(count, at::kDouble).sin().to(dtype);
+          const at::Tensor mean = same.clone();
+          group.all_reduce(mean, ReduceOp::kAvg);
+          EXPECT_TRUE(mean.equal(same)) << dtype << " on " << group.size();
+        }
+      }
+    });
+  }
+}
+
 }  // namespace
 }  // namespace costep::testing

@@ -1,15 +1,16 @@
 """The GPU kernels against the CPU's, which tests/optim checks."""
 
 import copy
+import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-import costep.optim
 from tests.devices import DEVICE, sim
 from tests.gpu.support import needs_sim, never_waits, own_stream
 from tests.optim.rules import BY_NAME, RULES, set_grads, snapshot
+from tests.support import run
 
 DENSE = [rule for rule in RULES if rule.name != "SparseAdam"]
 ADAMW = BY_NAME["AdamW"]
@@ -25,8 +26,7 @@ FORMATS = [
 
 
 @pytest.fixture(autouse=True)
-def _kernels(monkeypatch):
-    monkeypatch.setenv("COSTEP_GPU_KERNELS", "1")
+def _seed():
     torch.manual_seed(0)
 
 
@@ -78,18 +78,36 @@ def test_every_format_has_the_bits_of_the_cpu(rule):
 
 
 @needs_sim
-def test_the_kernels_are_opt_in_and_take_many_tensors_a_launch(monkeypatch):
-    for value, launches in (("", 0), ("1", 2)):
-        monkeypatch.setenv("COSTEP_GPU_KERNELS", value)
-        twins = Twins(ADAMW, sizes=[3] * (257 if value else 5))
-        twins.draw()
-        before = sim.launch_count()
-        twins.step()
+def test_the_kernels_are_the_default_and_take_many_tensors(monkeypatch):
+    for isa, launches in (("aten", 0), ("", 2)):
+        monkeypatch.setenv("COSTEP_ISA", isa)
+        twins = Twins(ADAMW, sizes=[3] * 257)
+        for _ in range(2):  # the first may check the kernels
+            twins.draw()
+            before = sim.launch_count()
+            twins.step()
         assert sim.launch_count() - before == launches
         twins.assert_close()
-    monkeypatch.setenv("COSTEP_GPU_KERNELS", "yes")
-    with pytest.raises(costep.UsageError, match="must be '1' or '0'"):
-        Twins(ADAMW)
+
+
+@needs_sim
+def test_kernels_that_fail_their_check_are_not_used():
+    program = """
+from tests.gpu.test_kernels import *
+sim.break_kernels()
+with torch.device("sim"):
+    for _ in range(2):
+        twins = Twins(ADAMW, max_grad_norm=1.0)
+        twins.draw()
+        twins.step()
+        twins.assert_close()
+"""
+    result = run(sys.executable, "-c", program)
+    assert (result.returncode, result.stderr) == (
+        0,
+        "costep: the kernels of AdamW for Float on sim:0 are not used, since "
+        "their results differ from the CPU's\n",
+    )
 
 
 def test_a_step_follows_the_current_stream():

@@ -25,11 +25,6 @@ modes = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(autouse=True)
-def _kernels(monkeypatch):
-    monkeypatch.setenv("COSTEP_GPU_KERNELS", "1")
-
-
 @modes
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_kernels_train_on_any_stream_as_one_process_does(route, mode):

@@ -97,8 +97,8 @@ def job(checks, rank, size):
     return faults()
 
 
-@pytest.mark.parametrize("kernels", ["0", "1"])
-def test_a_job_with_gpus(kernels):
+@pytest.mark.parametrize("isa", ["", "aten"])
+def test_a_job_with_gpus(isa):
     checks = [
         tensors_keep_their_devices,
         a_map_leads_there_and_back,
@@ -106,7 +106,5 @@ def test_a_job_with_gpus(kernels):
         an_owner_trains_on_its_gpu,
         another_stream_is_refused_in_backward,
     ]
-    seen = run_job(
-        functools.partial(job, checks), 3, COSTEP_GPU_KERNELS=kernels
-    )
+    seen = run_job(functools.partial(job, checks), 3, COSTEP_ISA=isa)
     assert seen == [[]] * 3

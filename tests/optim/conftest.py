@@ -22,9 +22,6 @@ BUILDS = _optim.instruction_sets() if DEVICE == "cpu" else ["gpu"]
 @pytest.fixture(params=[*BUILDS, "aten"])
 def isa(request, monkeypatch):
     """Each build of the kernels, and the ATen path that other devices take."""
-    if request.param == "gpu":
-        monkeypatch.setenv("COSTEP_GPU_KERNELS", "1")
-    else:
+    if request.param != "gpu":
         monkeypatch.setenv("COSTEP_ISA", request.param)
-        monkeypatch.setenv("COSTEP_GPU_KERNELS", "0")
     return request.param

@@ -184,7 +184,6 @@ def test_every_kernel_has_the_same_bits(monkeypatch, device, dtype, options):
 
     def run(isa, threads, where):
         monkeypatch.setenv("COSTEP_ISA", isa)
-        monkeypatch.setenv("COSTEP_GPU_KERNELS", "1")
         torch.set_num_threads(threads)
         optimizer = rule.ours(
             [p.to(where, copy=True) for p in start[:4] + start[5:]], **options

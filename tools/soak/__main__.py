@@ -1,4 +1,4 @@
-"""Soaks costep. docs/soak.md says what each part checks."""
+"""Soaks costep. docs/tested.md says what each part checks."""
 
 import argparse
 import sys

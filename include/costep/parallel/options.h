@@ -31,6 +31,11 @@ struct DataParallelOptions {
   /// Compares a part of the ranks' weights in each step, and all of them in
   /// checkpoint::save, and throws if they differ.
   bool check_replicas = true;
+
+  /// Matters only under NCCL, if backward makes collective calls of its own: it
+  /// promises that all ranks run the same graph. Without it, gradients are then
+  /// sent after backward, lest ranks launch calls in different orders.
+  bool static_graph = false;
 };
 
 /// The options of fuse_optimizer().

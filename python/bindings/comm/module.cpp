@@ -12,6 +12,7 @@
 #include "costep/comm/functional.h"
 #include "costep/comm/functional/linear_map.h"
 #include "costep/comm/group_state.h"
+#include "costep/comm/network/backends.h"
 #include "costep/comm/spawn.h"
 #include "costep/comm/threads/alarm.h"
 #include "costep/comm/threads/thread_rank.h"
@@ -92,6 +93,13 @@ void bind_group(py::module_& module) {
             std::chrono::duration<double>(counters.waited).count());
       });
   module.def("create_backend", &create_backend);
+  module.def(
+      "end_communicator",
+      [](const c10::intrusive_ptr<c10d::Backend>& backend,
+         const c10::intrusive_ptr<c10d::Store>& store) {
+        detail::end_communicator(*backend, detail::Store(store));
+      },
+      NoGil());
   module.def("backend_over", &detail::backend_over);
 }
 

@@ -38,9 +38,15 @@ std::unique_ptr<Replica> make_replica(py::handle module,
     const py::gil_scoped_acquire gil;
     return held->cast<BufferSlots&>().tensors();
   };
-  const Replica::Model model{module.ptr(),       std::move(params),
-                             std::move(buffers), live_buffers,
-                             std::move(sparse),  raise_in_python};
+  const auto other_launches = [] {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import("costep._torch_private")
+        .attr("count_nccl_launches")()
+        .cast<std::int64_t>();
+  };
+  const Replica::Model model{
+      module.ptr(),      std::move(params), std::move(buffers), live_buffers,
+      std::move(sparse), raise_in_python,   other_launches};
   const py::gil_scoped_release no_gil;
   return std::make_unique<Replica>(model, group, options);
 }
@@ -96,8 +102,9 @@ void bind_reducer(py::module_& module) {
       .value("IN_STEP", detail::Timing::kInStep)
       .value("IN_BACKWARD", detail::Timing::kInBackward)
       .value("UNATTENDED", detail::Timing::kUnattended);
-  py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer",
-                                                py::dynamic_attr())
+  py::class_<Reducer, std::shared_ptr<Reducer>>(
+      module, "Reducer", py::release_gil_before_calling_cpp_dtor(),
+      py::dynamic_attr())
       .def("fuse", &fuse)
       .def("unfuse", &detail::unfuse, NoGil())
       .def(
@@ -141,11 +148,15 @@ void bind_replica(py::module_& module) {
            })
       .def("after_step", &detail::StepNotifier::after_step);
   py::class_<DataParallelOptions>(module, "Options")
-      .def(py::init<std::optional<double>, bool, bool, bool, bool, bool>(),
-           py::arg("bucket_cap_mb"), py::arg("broadcast_buffers"),
-           py::arg("init_sync"), py::arg("gradient_as_bucket_view"),
-           py::arg("find_unused_parameters"), py::arg("check_replicas"));
-  py::class_<Replica>(module, "Replica")
+      .def(
+          py::init<std::optional<double>, bool, bool, bool, bool, bool, bool>(),
+          py::arg("bucket_cap_mb"), py::arg("broadcast_buffers"),
+          py::arg("init_sync"), py::arg("gradient_as_bucket_view"),
+          py::arg("find_unused_parameters"), py::arg("check_replicas"),
+          py::arg("static_graph"));
+  // Ending a GPU's communicator waits for the peers, which may be threads.
+  py::class_<Replica>(module, "Replica",
+                      py::release_gil_before_calling_cpp_dtor())
       .def(py::init(&make_replica))
       .def_property_readonly("reducer", &Replica::reducer)
       .def("follow_module", &Replica::follow_module, NoGil())

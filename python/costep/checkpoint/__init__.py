@@ -79,6 +79,9 @@ def async_save(
     one, and so does the process's exit. An error that the future has not shown
     by then is raised by the next save.
 
+    The copy stays allocated until the calling thread ends. Owners of remote
+    parameters write their files before this returns.
+
     >>> import tempfile, torch
     >>> weight = torch.ones(2)
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -135,6 +138,8 @@ def read(
     `torch.optim`. With `rank` they are as that rank saved them. Without, a
     value that differs by rank is merged if it was declared so, and is otherwise
     refused. This needs no process group.
+
+    A scheduler's dict has the additional key "class".
     """
     if names is not None:
         names = [names] if isinstance(names, str) else list(names)

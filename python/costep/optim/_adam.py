@@ -7,7 +7,7 @@ from costep.optim._optimizer import Optimizer, _options
 
 
 class Adam(Optimizer):
-    """Adam, with AMSGrad as an option."""
+    """Adam (Kingma and Ba, 2015), with AMSGrad as an option."""
 
     _rule = "Adam"
 
@@ -35,7 +35,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay.
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 2, dtype=torch.bfloat16)
@@ -72,7 +72,7 @@ class AdamW(Optimizer):
 
 
 class Adamax(Optimizer):
-    """Adam under the infinity norm."""
+    """Adam under the infinity norm (Kingma and Ba, 2015)."""
 
     _rule = "Adamax"
 
@@ -96,7 +96,7 @@ class Adamax(Optimizer):
 
 
 class NAdam(Optimizer):
-    """Adam with Nesterov momentum on a warming schedule."""
+    """Adam with Nesterov momentum on a warming schedule (Dozat, 2016)."""
 
     _rule = "NAdam"
 
@@ -122,7 +122,7 @@ class NAdam(Optimizer):
 
 
 class RAdam(Optimizer):
-    """Adam with its variance rectified."""
+    """Adam with its variance rectified (Liu et al., 2020)."""
 
     _rule = "RAdam"
 
@@ -147,7 +147,10 @@ class RAdam(Optimizer):
 
 
 class SparseAdam(Optimizer):
-    """Adam for sparse gradients: only the rows that one names are updated."""
+    """Adam for sparse gradients: only the rows that one names are updated.
+
+    Adam is from Kingma and Ba, 2015.
+    """
 
     _rule = "SparseAdam"
 

@@ -11,6 +11,8 @@ class SGD(Optimizer):
 
     Without momentum and weight decay, a sparse gradient costs only its rows.
 
+    Momentum is as in Sutskever et al., 2013.
+
     >>> import torch
     >>> weight = torch.tensor([1.0, 2.0], requires_grad=True)
     >>> optimizer = SGD([weight], lr=0.25)
@@ -44,7 +46,10 @@ class SGD(Optimizer):
 
 
 class ASGD(Optimizer):
-    """SGD at a decaying rate, with the mean of the weights in `state["ax"]`."""
+    """SGD at a decaying rate, with the mean of the weights in `state["ax"]`.
+
+    From Polyak and Juditsky, 1992.
+    """
 
     _rule = "ASGD"
 
@@ -72,6 +77,8 @@ class Adagrad(Optimizer):
     """Rates scaled by each element's summed squared gradients.
 
     Without weight decay, a sparse gradient costs only its rows.
+
+    From Duchi et al., 2011.
     """
 
     _rule = "Adagrad"
@@ -103,7 +110,7 @@ class Adagrad(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """Rates from the ratio of past moves to past gradients."""
+    """Rates from the ratio of past moves to past gradients (Zeiler, 2012)."""
 
     _rule = "Adadelta"
 
@@ -127,7 +134,10 @@ class Adadelta(Optimizer):
 
 
 class RMSprop(Optimizer):
-    """Gradients divided by their running root mean square."""
+    """Gradients divided by their running root mean square.
+
+    From Tieleman and Hinton, 2012; `centered` is from Graves, 2013.
+    """
 
     _rule = "RMSprop"
 
@@ -153,7 +163,10 @@ class RMSprop(Optimizer):
 
 
 class Rprop(Optimizer):
-    """A step size per element that grows while the gradient keeps its sign."""
+    """A step size per element that grows while the gradient keeps its sign.
+
+    From Riedmiller and Braun, 1993.
+    """
 
     _rule = "Rprop"
 

@@ -98,6 +98,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     those guarantees for speed. Either way the trainers interleave, so a
     gradient may be stale when it is applied.
 
+    Options reach the owners with the next step. Loading a state, adding a
+    group, and turning clipping on or off make the owners' optimizers anew, from
+    `state` and `param_groups`. Under `hogwild`, a class that runs in Python
+    still takes turns with other updates, and can make a concurrent forward pass
+    raise.
+
     >>> from costep import autograd, rpc
     >>> rpc.init_rpc("alone")
     >>> weight = rpc.remote("alone", torch.ones, (2,), {"requires_grad": True})
@@ -178,6 +184,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         All owners step at once. If some fail, the error names each of them, and
         the others have still stepped.
+
+        It warns if no owner has a gradient.
         """
         settings = [self._rule.settings(group) for group in self.param_groups]
         if self._clipped != ["max_grad_norm" in each[1] for each in settings]:

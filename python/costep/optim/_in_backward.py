@@ -44,6 +44,16 @@ def apply_optimizer_in_backward(
 
     A `costep.DistributedDataParallel` that wraps the parameters afterwards
     fuses the optimizer: it then updates from the average, with sharded state.
+    PyTorch's wrapper raises, and other wrappers that average are not detected.
+
+    Nothing sees all gradients at once, so `clip_grad_norm_` would find nothing
+    to clip, and the loss must not be scaled. Step hooks run only in `step()`.
+    Freeze the model first. If it shares weights, checkpoint activations with
+    `use_reentrant=False`. If a pass fails halfway, the parameters that it has
+    reached stay updated; call the optimizer's `zero_grad()` before the next.
+
+    glibc may keep freed gradients of under 32 MiB resident. Set
+    `MALLOC_MMAP_THRESHOLD_=1048576` to have it return them.
 
     Args:
         optimizer_class: A class of `costep.optim`, or its `torch.optim` twin.

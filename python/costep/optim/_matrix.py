@@ -7,6 +7,7 @@ from torch import Tensor, dtype, nn
 from torch.optim.optimizer import ParamsT
 
 from costep._errors import UsageError
+from costep._torch_private import Conv
 from costep.optim._adam import AdamW
 from costep.optim._optimizer import Optimizer, _options
 
@@ -15,7 +16,10 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Adafactor(Optimizer):
-    """Keeps the mean squared gradient of each row and of each column."""
+    """Keeps the mean squared gradient of each row and of each column.
+
+    From Shazeer and Stern, 2018.
+    """
 
     _rule = "Adafactor"
 
@@ -41,6 +45,8 @@ class Muon(Optimizer):
     """Momentum that is made nearly orthogonal, for hidden layers' matrices.
 
     `muon_groups` gives the rest of a model to AdamW, in the same optimizer.
+
+    From Jordan et al., 2024. NorMuon is from Li et al., arXiv 2510.05491.
 
     Args:
         reshape: For more than two dimensions. "flatten" joins all but the
@@ -123,7 +129,7 @@ def muon_groups(
     convolved = {
         id(param)
         for each in modules
-        if isinstance(each, nn.modules.conv._ConvNd)
+        if isinstance(each, Conv)
         for param in each.parameters()
     }
     hidden = {"adjust_lr_fn": "match_rms_adamw"}

@@ -276,6 +276,11 @@ class Optimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         if self._mirror.is_divided():  # the next step puts shards in its dicts
             saved["state"] = {k: dict(v) for k, v in saved["state"].items()}
+        for group in saved["param_groups"]:
+            if group.get("state_dtype") is torch.int8:
+                # PyTorch's fused kernels would take the codes for numbers. Its
+                # other forms refuse them.
+                group["fused"] = None
         return saved
 
     def load_state_dict(self, state_dict: StateDict) -> None:

@@ -13,7 +13,7 @@ from costep import _averaging
 from costep._errors import UsageError
 from costep._model_averager import ModelAverager
 from costep._per_rank import PerRank
-from costep._torch_private import disable_dynamo
+from costep._torch_private import disable_dynamo, foreach_mul_
 from costep.optim._optimizer import Optimizer, params_of
 from costep.optim._post_local_registry import registry
 from costep.optim._post_local_tensors import (
@@ -228,7 +228,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         grads = [p.grad for p in params_of(self) if p.grad is not None]
         if grad_scale is not None and grads:
             with torch.no_grad():
-                torch._foreach_mul_(grads, 1 / float(grad_scale))
+                foreach_mul_(grads, 1 / float(grad_scale))
         return True
 
     def _average(self, method: Callable[..., object]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import optimizer as torch_optimizer
 
 from costep import _parallel
+from costep._torch_private import global_step_hooks
 
 _notifiers: WeakKeyDictionary[Any, _parallel.StepNotifier] = WeakKeyDictionary()
 
@@ -21,9 +22,7 @@ def install() -> None:
 
 def others_look_on() -> bool:
     """Whether there are global hooks besides these."""
-    before = torch_optimizer._global_optimizer_pre_hooks.values()
-    after = torch_optimizer._global_optimizer_post_hooks.values()
-    return bool({*before, *after} - {_before_step, _after_step})
+    return bool(global_step_hooks() - {_before_step, _after_step})
 
 
 def _counts(optimizer: Any) -> bool:

@@ -71,6 +71,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer, Joinable):
         super().__init__(params, defaults)
         Joinable.__init__(self)
         self.process_group = _groups.process_group(process_group)
+        _groups.note_device(next((p.device for p in params_of(self)), None))
         self.rank = self.process_group.rank()
         self.world_size = self.process_group.size()
         self.parameters_as_bucket_view = parameters_as_bucket_view

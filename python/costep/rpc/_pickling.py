@@ -5,10 +5,10 @@ import pickle
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
 from costep import _rpc
 from costep._errors import UsageError
+from costep._torch_private import DispatchKey, dispatch_keys
 from costep.rpc._rref import RRef, wrap_reference
 
 
@@ -42,7 +42,7 @@ def _scripted(archive: bytes) -> Any:
 
 def _pickles_itself(tensor: torch.Tensor) -> bool:
     """Whether it is a wrapper of other tensors, or has no data yet."""
-    keys = torch._C._dispatch_keys(tensor)
+    keys = dispatch_keys(tensor)
     return keys.has(DispatchKey.Python) or torch.nn.parameter.is_lazy(tensor)
 
 

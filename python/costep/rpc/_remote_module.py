@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from costep._errors import UsageError
+from costep._torch_private import tree_map_only
 from costep.rpc._calls import remote, rpc_async, rpc_sync
 from costep.rpc._rref import RRef
 from costep.rpc._worker import WorkerInfo, get_worker_info

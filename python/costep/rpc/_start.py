@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from costep import _rpc
 from costep._errors import UsageError
+from costep._torch_private import default_store
 from costep.rpc._options import BackendType, RpcBackendOptions
 from costep.rpc._worker import State, current
 
@@ -43,7 +44,7 @@ def _rendezvous(
     ):
         # The environment names no store, but the process group has one.
         return _rpc.Rendezvous(
-            dist.distributed_c10d._get_default_store(),
+            default_store(),
             dist.get_rank() if rank is None else rank,
             dist.get_world_size(),
         )

@@ -10,6 +10,7 @@
 
 #include "costep/averaging/batches.h"
 #include "costep/averaging/constants.h"
+#include "costep/averaging/exact_mean.h"
 #include "costep/parallel/agreement.h"
 
 namespace costep {
@@ -180,16 +181,12 @@ void average_together(const Group& group, const std::string& occasion,
                       });
   for (const std::vector<std::size_t>& batch :
        batches_of(all, shared ? kSharedMemoryBatch : kNetworkBatch)) {
-    if (batch.size() == 1) {
-      group.all_reduce(all[batch[0]], ReduceOp::kAvg);
-      continue;
-    }
     std::vector<at::Tensor> packed;
     packed.reserve(batch.size());
     for (const std::size_t i : batch) {
       packed.push_back(std::move(all[i]));
     }
-    group.all_reduce_coalesced(packed, ReduceOp::kAvg);
+    average_in_place(group, packed);
   }
   bounds.enforce();
 }

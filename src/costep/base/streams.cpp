@@ -1,15 +1,15 @@
 #include "costep/base/streams.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <ATen/EmptyTensor.h>
 #include <c10/util/ScopeExit.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/error.h"
 
 namespace costep::detail {
 namespace {
 
-using c10::impl::VirtualGuardImpl;
+using torch_private::VirtualGuardImpl;
 
 thread_local bool adrift = false;
 
@@ -38,7 +38,7 @@ void record_use(const at::Tensor& tensor, c10::Stream stream) {
 }
 
 at::Tensor empty_pinned(at::IntArrayRef sizes, at::ScalarType dtype) {
-  return at::detail::empty_cpu(sizes, dtype, /*pin_memory=*/true);
+  return torch_private::empty_cpu(sizes, dtype, /*pin_memory=*/true);
 }
 
 Mark::Mark(c10::Stream stream) : stream_(stream), event_(stream.device_type()) {

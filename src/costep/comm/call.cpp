@@ -164,7 +164,8 @@ kernels::Combine combine_of(ReduceOp::Kind kind) {
 
 kernels::Reduction Call::reduction() const {
   return {combine_of(signature.reduce),
-          signature.reduce == ReduceOp::kAvg ? group_size : 1};
+          signature.reduce == ReduceOp::kAvg,
+          {shares.begin(), shares.end()}};
 }
 
 std::string Call::describe() const {

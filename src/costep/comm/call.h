@@ -113,6 +113,9 @@ struct Call {
 
   SlowWait* slow = nullptr;  ///< which `interrupt` keeps informed
 
+  /// In an average over unequal hosts, each one's share of the ranks.
+  std::span<const double> shares = {};
+
   /// The call that this one only helps with, and that messages name.
   const Call* part_of = nullptr;
 

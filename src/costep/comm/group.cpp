@@ -2,9 +2,9 @@
 
 #include "costep/comm/group.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ThreadLocalState.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/operands.h"
 #include "costep/comm/profiler_range.h"
@@ -207,8 +207,8 @@ SharedBlock Group::allocate(std::int64_t bytes) const {
 }
 
 at::Tensor Group::zeros(at::IntArrayRef sizes, at::ScalarType dtype) const {
-  at::detail::check_size_nonnegative(sizes);
-  const auto bytes = at::detail::computeStorageNbytesContiguous(
+  torch_private::check_size_nonnegative(sizes);
+  const auto bytes = torch_private::computeStorageNbytesContiguous(
       sizes, c10::elementSize(dtype));
   return allocate(static_cast<std::int64_t>(bytes)).tensor(0, sizes, dtype);
 }

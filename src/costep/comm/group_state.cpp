@@ -111,7 +111,7 @@ void GroupState::run(const Signature& signature, std::int64_t call_bytes,
     } catch (...) {
       std::rethrow_exception(fail(call.describe(), std::current_exception()));
     }
-    meter->count(call_bytes, call.waited);
+    meter->count(call_bytes, call.waited, signature.direct);
     last_op_.store(signature.op, std::memory_order_relaxed);
     finished_.store(collectives, std::memory_order_relaxed);
   });

@@ -1,10 +1,10 @@
 #include "costep/comm/operands.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
 
@@ -187,14 +187,14 @@ Piece piece_of(const at::Tensor& tensor) {
 
 at::Tensor scratch(std::int64_t bytes, c10::Device device) {
   if (device.is_cpu()) {
-    return at::detail::empty_cpu({bytes}, at::kByte);
+    return torch_private::empty_cpu({bytes}, at::kByte);
   }
   return at::empty({bytes}, at::device(device).dtype(at::kByte));
 }
 
 at::Tensor tensor_of(const Piece& piece, at::ScalarType dtype) {
   if (piece.bytes == 0) {
-    return at::detail::empty_cpu({0}, dtype);
+    return torch_private::empty_cpu({0}, dtype);
   }
   // The storage itself, and no alias: a GPU's allocator knows memory by it.
   c10::Storage storage(
@@ -204,7 +204,7 @@ at::Tensor tensor_of(const Piece& piece, at::ScalarType dtype) {
       piece.data - static_cast<const std::byte*>(storage.data());
   const c10::DispatchKeySet keys(
       c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+  at::Tensor tensor = torch_private::make_tensor<c10::TensorImpl>(
       std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous({piece.bytes / item});
   tensor.unsafeGetTensorImpl()->set_storage_offset(offset / item);

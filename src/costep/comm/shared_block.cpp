@@ -1,9 +1,9 @@
 #include "costep/comm/shared_block.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/strides.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/error.h"
 
 namespace costep {
@@ -13,7 +13,7 @@ at::Tensor SharedBlock::tensor(std::int64_t offset, at::IntArrayRef sizes,
                                at::ScalarType dtype) const {
   const auto item = static_cast<std::int64_t>(c10::elementSize(dtype));
   const auto extent = static_cast<std::int64_t>(
-      at::detail::computeStorageNbytes(sizes, strides, item));
+      torch_private::computeStorageNbytes(sizes, strides, item));
   if (offset < 0 || offset % item != 0 || extent > bytes_ - offset) {
     detail::refuse("a ", dtype, " tensor of ", extent, " bytes at offset ",
                    offset, " is misaligned or outside its block of ", bytes_,

@@ -1,6 +1,5 @@
 #include "costep/comm/sparse.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty.h>
@@ -8,6 +7,7 @@
 
 #include <numeric>
 
+#include "costep/base/torch_private.h"
 #include "costep/comm/operands.h"
 
 namespace costep::detail {
@@ -18,7 +18,7 @@ at::Tensor gather_rows(Backend& backend, Call& call, const at::Tensor& rows,
                        std::span<const std::int64_t> counts) {
   at::DimVector shape(rows.sizes());
   shape[0] = std::reduce(counts.begin(), counts.end());
-  at::Tensor all = at::detail::empty_cpu(shape, rows.scalar_type());
+  at::Tensor all = torch_private::empty_cpu(shape, rows.scalar_type());
   PieceList pieces;
   for (const at::Tensor& part :
        all.split_with_sizes({counts.data(), counts.size()})) {

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
+#include "costep/base/log.h"
 #include "costep/comm/bootstrap/leaders.h"
-#include "costep/comm/watch/slow_wait.h"
 
 namespace costep::elastic::detail {
 namespace {

@@ -52,8 +52,53 @@ constexpr auto kGreater = [](auto a, auto b) {
   return a > b || a != a ? a : b;
 };
 
+/// In float64, which leaves no error in any narrower type.
 template <class S>
-void reduce_floats(Isa isa, Reduction reduction, const Buffers& buffers) {
+void weigh(const Buffers& buffers, std::span<const double> shares) {
+  for (std::int64_t i = 0; i < buffers.size; ++i) {
+    const auto value = [&](std::size_t k) {
+      return static_cast<double>(displace<S>(nullptr, buffers.sources[k])[i]);
+    };
+    double mean = 0;
+    bool are_equal = true;
+    for (std::size_t k = 0; k < shares.size(); ++k) {
+      mean += shares[k] * value(k);
+      are_equal &= value(k) == value(0);
+    }
+    const auto result = static_cast<Compute<S>>(are_equal ? value(0) : mean);
+    for (const std::ptrdiff_t target : buffers.targets) {
+      displace<S>(nullptr, target)[i] = static_cast<S>(result);
+    }
+  }
+}
+
+template <class S>
+void add_up(Isa isa, const Reduction& reduction, const Buffers& buffers) {
+  using A = Compute<S>;
+  const int divisor =
+      reduction.is_mean ? static_cast<int>(buffers.sources.size()) : 1;
+  if (!reduction.shares.empty()) {
+    weigh<S>(buffers, reduction.shares);
+  } else if constexpr (sizeof(S) == 1) {
+    fold<S, A>(buffers, std::plus{}, divisor);
+  } else {
+    with_target(isa, [&](auto target) {
+      // Half precision has room to spare in float32.
+      constexpr bool kRounds = std::is_same_v<S, A>;
+      if (kRounds && divisor > kMostExactTerms) {
+        sum<S, kRounds>(target, buffers.sources, buffers.targets, divisor,
+                        buffers.size);
+      } else {
+        sum<S, false>(target, buffers.sources, buffers.targets, divisor,
+                      buffers.size);
+      }
+    });
+  }
+}
+
+template <class S>
+void reduce_floats(Isa isa, const Reduction& reduction,
+                   const Buffers& buffers) {
   using A = Compute<S>;
   switch (reduction.combine) {
     case Combine::kProduct:
@@ -63,14 +108,7 @@ void reduce_floats(Isa isa, Reduction reduction, const Buffers& buffers) {
     case Combine::kMax:
       return fold<S, A>(buffers, kGreater);
     default:
-      if constexpr (sizeof(S) == 1) {
-        fold<S, A>(buffers, std::plus{}, reduction.divisor);
-      } else {
-        with_target(isa, [&](auto target) {
-          sum<S>(target, buffers.sources, buffers.targets,
-                 static_cast<A>(reduction.divisor), buffers.size);
-        });
-      }
+      add_up<S>(isa, reduction, buffers);
   }
 }
 
@@ -96,7 +134,7 @@ void reduce_integers(Combine combine, const Buffers& buffers) {
 }
 
 template <class T>
-void reduce_complex(Isa isa, Reduction reduction, Buffers buffers) {
+void reduce_complex(Isa isa, const Reduction& reduction, Buffers buffers) {
   if (reduction.combine == Combine::kProduct) {
     fold<c10::complex<T>, c10::complex<Compute<T>>>(buffers, std::multiplies{});
   } else {
@@ -124,7 +162,7 @@ bool can_reduce(Combine combine, ScalarType dtype) {
   }
 }
 
-void reduce(Isa isa, Reduction reduction, ScalarType dtype,
+void reduce(Isa isa, const Reduction& reduction, ScalarType dtype,
             std::span<const std::intptr_t> sources,
             std::span<const std::intptr_t> targets, std::int64_t size) {
   const Buffers buffers{sources, targets, size};

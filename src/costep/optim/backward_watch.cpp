@@ -13,6 +13,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "costep/base/torch_private.h"
 #include "costep/error.h"
 #include "costep/optim/node_hooks.h"
 
@@ -86,7 +87,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
       attach(i);
       // A change of dtype or device gives the parameter a new accumulator, but
       // the hooks of the tensor stay and run before it.
-      PreHook::add(autograd::impl::hooks(params_[i]), weak_from_this(),
+      PreHook::add(torch_private::hooks(params_[i]), weak_from_this(),
                    [this, i](bool) { attach(i); });
     }
   }
@@ -113,7 +114,7 @@ class WatchState : public std::enable_shared_from_this<WatchState> {
   }
 
   void attach(std::size_t index) {
-    NodePtr accumulator = autograd::impl::grad_accumulator(params_[index]);
+    NodePtr accumulator = torch_private::grad_accumulator(params_[index]);
     if (accumulator && accumulator != accumulators_[index]) {
       accumulator->add_post_hook(std::make_unique<PostHook>(
           weak_from_this(), [this, index] { arrive(index); },
@@ -303,15 +304,15 @@ void BackwardWatch::settle() {
 }
 
 std::shared_ptr<BackwardListener> listener_of(const at::Tensor& param) {
-  if (autograd::impl::get_autograd_meta(param) == nullptr) {
+  if (torch_private::get_autograd_meta(param) == nullptr) {
     return nullptr;
   }
   // A change of dtype drops the one kind of hook, and register_hook the other.
-  const NodePtr accumulator = autograd::impl::try_get_grad_accumulator(param);
+  const NodePtr accumulator = torch_private::try_get_grad_accumulator(param);
   auto state =
       accumulator ? watch_among<PostHook>(accumulator->post_hooks()) : nullptr;
   if (!state) {
-    state = watch_among<PreHook>(autograd::impl::hooks(param));
+    state = watch_among<PreHook>(torch_private::hooks(param));
   }
   return state ? state->listener() : nullptr;
 }
@@ -367,7 +368,7 @@ bool pass_is_older_than(std::uint64_t mark) {
 }
 
 bool has_foreign_hook(const at::Tensor& param) {
-  const NodePtr accumulator = autograd::impl::try_get_grad_accumulator(param);
+  const NodePtr accumulator = torch_private::try_get_grad_accumulator(param);
   return accumulator &&
          (accumulator->tensor_post_acc_grad_hooks() ||
           std::ranges::any_of(accumulator->post_hooks(), [](const auto& hook) {

@@ -2,28 +2,24 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
 
+#include "costep/base/torch_private.h"
 #include "costep/optim/inspect.h"
 
 namespace costep {
 namespace detail {
 namespace {
 
-const kernels::gpu::Runtime& runtime_for(c10::Device device) {
-  return kernels::gpu::load_runtime(
-      c10::DeviceTypeName(device.type(), /*lower_case=*/true));
-}
-
 /// Makes a device current, and knows where its kernels go.
 struct OnGpu {
   explicit OnGpu(c10::Device device)
       : guard(device),
-        stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
+        stream(
+            torch_private::VirtualGuardImpl(device.type()).getStream(device)),
         queue{device.index(), stream.native_handle()},
-        runtime(runtime_for(device)) {}
+        runtime(*runtime_for(device)) {}
 
   c10::DeviceGuard guard;
   c10::Stream stream;
@@ -33,9 +29,9 @@ struct OnGpu {
 
 }  // namespace
 
-[[gnu::noinline]] bool has_gpu_kernel(const ErasedRule& rule,
-                                      c10::Device device) {
-  return runtime_for(device).has(*rule.type);
+const kernels::gpu::Runtime* runtime_for(c10::Device device) {
+  return kernels::gpu::load_runtime(
+      c10::DeviceTypeName(device.type(), /*lower_case=*/true));
 }
 
 void update_on_gpu(const Batch& batch, const kernels::gpu::Orders& orders) {

@@ -38,8 +38,8 @@ inline Batch& batch_for(std::vector<Batch>& batches, const ParamGroup& group,
   return batch;
 }
 
-/// Whether `rule` has a kernel for `device`.
-bool has_gpu_kernel(const ErasedRule& rule, c10::Device device);
+/// The kernels for that type of device, or null.
+const kernels::gpu::Runtime* runtime_for(c10::Device device);
 
 void update_on_gpu(const Batch& batch, const kernels::gpu::Orders& orders);
 

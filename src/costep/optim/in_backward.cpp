@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "costep/base/torch_private.h"
 #include "costep/error.h"
 #include "costep/optim/applied.h"
 #include "costep/optim/backward_watch.h"
@@ -144,7 +145,7 @@ class InBackward final : public Placement,
 /// A tensor's first register_hook() drops its other hooks, among them the one
 /// by which a watch follows a change of dtype. So that first call is made here.
 void prepare_for_user_hooks(const at::Tensor& param) {
-  auto& hooks = torch::autograd::impl::hooks(param);
+  auto& hooks = torch_private::hooks(param);
   auto others = std::exchange(hooks, {});
   param.remove_hook(param.register_hook([](const at::Tensor&) {}));
   std::ranges::move(others, std::back_inserter(hooks));

@@ -26,6 +26,14 @@ inline bool is_plain_on_gpu(const at::Tensor& tensor) {
          keys == c10::DispatchKeySet(c10::DispatchKey::PrivateUse1);
 }
 
+/// The same for any device whose tensors are memory that views can share.
+inline bool has_memory(const at::Tensor& tensor) {
+  const c10::DispatchKeySet keys = tensor.key_set() - kHarmlessKeys;
+  return is_plain(tensor) || is_plain_on_gpu(tensor) ||
+         keys == c10::DispatchKeySet(c10::DispatchKey::XPU) ||
+         keys == c10::DispatchKeySet(c10::DispatchKey::MPS);
+}
+
 /// Whether a gradient is a wrapper's seal, which has a shape but no memory.
 inline bool is_seal(const at::Tensor& grad) {
   c10::StorageImpl* storage =

@@ -4,12 +4,17 @@
 
 namespace costep::detail {
 
-/// Which code updates an optimizer's tensors; see COSTEP_ISA and
-/// COSTEP_GPU_KERNELS.
+/// Which code updates an optimizer's tensors; see COSTEP_ISA.
 struct Kernels {
   kernels::Isa isa = kernels::choose_isa();
   bool aten = kernels::aten_requested();
-  bool gpu = kernels::gpu::requested();
+
+  /// Only while a GPU's kernels are being checked.
+  bool trusts_gpu = false;
+
+  /// Whether a checked kernel updates `group`'s tensors that are like `param`.
+  /// The first call for a family of kernels on a device runs that check.
+  bool has_gpu_kernel(const ParamGroup& group, const at::Tensor& param) const;
 
   /// The last step, if it did not wait. Copies of this object share it.
   std::shared_ptr<std::shared_ptr<PendingStep>> last =

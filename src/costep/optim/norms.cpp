@@ -19,12 +19,13 @@ SquaredNorms squared_norms(const Kernels& kernels,
       continue;
     }
     const ErasedRule& rule = group->rule.erased();
-    const bool has_kernel = is_plain(values)
-                                ? !kernels.aten
-                                : kernels.gpu && is_plain_on_gpu(values) &&
-                                      has_gpu_kernel(rule, values.device());
     const auto format = format_of(values.scalar_type(), false);
-    if (has_kernel && format && values.is_non_overlapping_and_dense()) {
+    const bool has_kernel =
+        format &&
+        (is_plain(values) ? !kernels.aten
+                          : is_plain_on_gpu(values) &&
+                                kernels.has_gpu_kernel(*group, values));
+    if (has_kernel && values.is_non_overlapping_and_dense()) {
       batch_for(batches, *group, *format, values.device(), gradients.size())
           .spans.push_back(
               {.size = values.numel() * (values.is_complex() ? 2 : 1),

@@ -10,12 +10,14 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <unordered_map>
 
 #include "costep/detail/optim/tensor_number.h"
 #include "costep/kernels/driver.h"
 #include "costep/optim/inspect.h"
+#include "costep/optim/packs.h"
 
 namespace costep::detail {
 namespace {
@@ -172,7 +174,9 @@ void update_in_aten(const Kernels& kernels, const ErasedRule& rule,
                       .to(wide, /*non_blocking=*/false, /*copy=*/true)));
     }
   }
-  rule.update(now, value, TensorNumber(widened(tensors[0].to(wide)).mul(scale)),
+  const at::Tensor grad = widened(tensors[0].to(wide));
+  const bool as_it_is = scale == 1 && !c10::GradMode::is_enabled();
+  rule.update(now, value, TensorNumber(as_it_is ? grad : grad.mul(scale)),
               slots.data());
   for (int k = 0; k < kMaxSlots; ++k) {
     if (state.slots[k].defined()) {
@@ -297,6 +301,28 @@ void update_spans(const Kernels& kernels, const ErasedRule& rule,
   }
 }
 
+void update_list(const Kernels& kernels, std::span<const UpdateOperands> list,
+                 const Progress& now, double scale) {
+  const c10::NoGradGuard no_grad;
+  std::vector<Tensors> rows;
+  std::vector<kernels::Span> spans;
+  for (const UpdateOperands& operands : list) {
+    rows.push_back(flatten(operands));
+    spans.push_back(as_span(operands, now).value());
+  }
+  // Parameters that share memory take turns, lest one's update be lost.
+  const auto format =
+      format_of(list[0].param.scalar_type(), list[0].state.master.defined());
+  const std::size_t together =
+      kernels::any_overlap(format.value(), spans) ? 1 : rows.size();
+  for (std::size_t first = 0; first < rows.size(); first += together) {
+    for_each_pack(std::span(rows).subspan(first, together), 1,
+                  [&](const Tensors& pack) {
+                    update_in_aten(kernels, list[0].rule, pack, {}, now, scale);
+                  });
+  }
+}
+
 void update_differentiably(const Kernels& kernels,
                            const UpdateOperands& operands, const Progress& now,
                            double scale) {
@@ -330,19 +356,31 @@ double squared_norm_any(const Kernels& kernels, at::TensorList grads,
   const c10::NoGradGuard no_grad;
   double total = 0;
   std::unordered_map<c10::Device, Tensors> on_gpus;  // each is waited for once
-  for (const at::Tensor& grad : grads) {
-    const at::Tensor values = grad.is_sparse() ? grad._values() : grad;
-    if (!kernels.aten && is_stageable(values)) {
-      total += squared_norm_staged(kernels, values, scale);
-      continue;
-    }
+  const auto add = [&](const Tensors& row) {
     const at::Tensor square =
-        at::linalg_vector_norm(widened(values).mul(scale)).square();
+        at::linalg_vector_norm(widened(row[0]).mul(scale)).square();
     if (is_plain_on_gpu(square)) {
       on_gpus[square.device()].push_back(square.to(at::kDouble));
     } else {
       total += square.item<double>();
     }
+  };
+  std::map<std::tuple<at::ScalarType, at::DeviceType, int>,
+           std::vector<Tensors>>
+      lists;
+  for (const at::Tensor& grad : grads) {
+    const at::Tensor values = grad.is_sparse() ? grad._values() : grad;
+    if (!kernels.aten && is_stageable(values)) {
+      total += squared_norm_staged(kernels, values, scale);
+    } else if (has_memory(values) && values.is_non_overlapping_and_dense()) {
+      lists[{values.scalar_type(), values.device().type(), values.get_device()}]
+          .push_back({values});
+    } else {
+      add({values});
+    }
+  }
+  for (const auto& [kind, rows] : lists) {
+    for_each_pack(rows, 1, add);
   }
   for (const auto& [device, squares] : on_gpus) {
     total += at::stack(squares).sum().item<double>();

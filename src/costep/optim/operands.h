@@ -33,6 +33,11 @@ std::optional<kernels::Span> as_span(const UpdateOperands& operands,
 void update_any(const Kernels& kernels, const UpdateOperands& operands,
                 const Progress& now, double scale);
 
+/// Updates operands that each are a span, and are of one rule, dtype and
+/// device, in a number of ATen operations that does not grow with theirs.
+void update_list(const Kernels& kernels, std::span<const UpdateOperands> list,
+                 const Progress& now, double scale);
+
 /// Updates dense operands under autograd.
 void update_differentiably(const Kernels& kernels,
                            const UpdateOperands& operands, const Progress& now,

@@ -1,9 +1,8 @@
 #include "costep/optim/overlap.h"
 
-#include <ATen/EmptyTensor.h>
-
 #include <algorithm>
 
+#include "costep/base/torch_private.h"
 #include "costep/error.h"
 
 namespace costep::detail {
@@ -22,7 +21,7 @@ std::optional<std::pair<std::size_t, std::size_t>> find_overlap(
     const auto [start, index] = starts[i - 1];
     const at::Tensor& before = tensors[index];
     if (start != 0 &&
-        start + at::detail::computeStorageNbytes(
+        start + torch_private::computeStorageNbytes(
                     before.sizes(), before.strides(), before.itemsize()) >
             starts[i].first) {
       return std::pair(std::min(index, starts[i].second),

@@ -1,12 +1,12 @@
 #include "costep/optim/step.h"
 
 #include <ATen/Parallel.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "costep/base/torch_private.h"
 #include "costep/detail/kernels/types.h"
 #include "costep/error.h"
 #include "costep/kernels/driver.h"
@@ -27,7 +27,7 @@ namespace {
   static const auto is_capturing = reinterpret_cast<int (*)(void*, int*)>(dlsym(
       dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuStreamIsCapturing"));
   const c10::Stream stream =
-      c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device);
+      torch_private::VirtualGuardImpl(at::kCUDA).getStream(device);
   int status = 0;
   if (is_capturing != nullptr &&
       is_capturing(stream.native_handle(), &status) == 0 && status != 0) {
@@ -172,12 +172,19 @@ Step::Step(const Kernels& kernels, std::size_t capacity) : kernels_(kernels) {
     entry.now.scalar = entry.scalars[0];
   }
 
-  if (const auto span = span_for(entry)) {
+  const bool by_element = !rule.is_whole && !group.differentiable;
+  const bool in_kernel = has_kernel(entry) && by_element;
+  const auto span = in_kernel || (by_element && has_memory(param))
+                        ? as_span(entry.operands(), entry.now)
+                        : std::nullopt;
+  if (span && in_kernel) {
     batch_for(batches_, group, *format,
               param.is_cpu() ? at::kCPU : param.device(), entries_.capacity())
         .spans.push_back(*span);
   } else {
-    unbatched_.push_back(entries_.size());
+    // Dithering follows positions in a tensor, which a list would lose.
+    (span && !may_dither(group) ? listed_ : unbatched_)
+        .push_back(entries_.size());
   }
   clips_ |= group.max_grad_norm.has_value();
   entries_.push_back(std::move(entry));
@@ -197,23 +204,24 @@ UpdateOperands Step::Entry::operands() const {
   return all;
 }
 
-std::optional<kernels::Span> Step::span_for(const Entry& entry) {
-  const ErasedRule& rule = entry.group->rule.erased();
+bool Step::has_kernel(const Entry& entry) {
   const at::Tensor& param = *entry.param;
-  const bool has_kernel = !rule.is_whole && !entry.group->differentiable;
   if (is_plain(param)) {
-    return kernels_.aten || !has_kernel ? std::nullopt
-                                        : as_span(entry.operands(), entry.now);
+    return !kernels_.aten;
   }
   if (entries_.empty() || entries_.back().param->is_cpu()) {
     refuse_capture(param.device());
   }
-  if (!kernels_.gpu || !has_kernel || !is_plain_on_gpu(param) ||
-      (&rule != known_on_gpu_ && !has_gpu_kernel(rule, param.device()))) {
-    return std::nullopt;
+  if (!is_plain_on_gpu(param)) {
+    return false;
   }
-  known_on_gpu_ = &rule;
-  return as_span(entry.operands(), entry.now);
+  const Entry* last = asked_ ? &entries_[asked_->first] : nullptr;
+  if (last == nullptr || last->group != entry.group ||
+      last->param->dtype() != param.dtype() ||
+      last->param->device() != param.device()) {
+    asked_ = {entries_.size(), kernels_.has_gpu_kernel(*entry.group, param)};
+  }
+  return asked_->second;
 }
 
 SquaredNorms Step::measure(double scale, Measured measured) const {
@@ -226,7 +234,7 @@ SquaredNorms Step::measure(double scale, Measured measured) const {
 }
 
 std::optional<c10::Device> Step::only_gpu() const {
-  if (batches_.empty() || !unbatched_.empty()) {
+  if (batches_.empty() || !listed_.empty() || !unbatched_.empty()) {
     return std::nullopt;
   }
   const c10::Device device = batches_.front().device;
@@ -294,9 +302,32 @@ StepResult Step::run_on_gpu(c10::Device device, const StepOptions& options) {
   return {.pending = pending};
 }
 
+void Step::update_listed(const kernels::Verdict& verdict) const {
+  struct List {
+    const Entry* first;
+    std::vector<UpdateOperands> operands;
+  };
+  std::vector<List> lists;
+  for (const std::size_t i : listed_) {
+    const Entry& entry = entries_[i];
+    auto list = std::ranges::find_if(lists, [&](const List& each) {
+      return each.first->group == entry.group && each.first->now == entry.now &&
+             each.first->param->dtype() == entry.param->dtype() &&
+             each.first->param->device() == entry.param->device();
+    });
+    (list != lists.end() ? *list : lists.emplace_back(List{&entry, {}}))
+        .operands.push_back(entry.operands());
+  }
+  for (const auto& [first, operands] : lists) {
+    update_list(kernels_, operands, first->now,
+                scaling_of(*first->group).factor(verdict));
+  }
+}
+
 void Step::update(const kernels::Verdict& verdict,
                   const kernels::Verdict* on_device) const {
   // These allocate and so can fail; they go first, while little has changed.
+  update_listed(verdict);
   std::vector<WholeUpdate> wholes;
   for (const std::size_t i : unbatched_) {
     const Entry& entry = entries_[i];

@@ -45,7 +45,10 @@ class Step {
     UpdateOperands operands() const;
   };
 
-  std::optional<kernels::Span> span_for(const Entry& entry);
+  /// Whether kernels update such a tensor, if its operands lie alike.
+  bool has_kernel(const Entry& entry);
+
+  void update_listed(const kernels::Verdict& verdict) const;
 
   /// The GPU whose kernels do the whole step, if there is one.
   std::optional<c10::Device> only_gpu() const;
@@ -57,10 +60,14 @@ class Step {
   Kernels kernels_;
   std::vector<Entry> entries_;
   std::vector<Batch> batches_;
-  std::vector<std::size_t> unbatched_;  // indices into entries_
+  // Indices into entries_, of what ATen updates in lists, and one at a time.
+  std::vector<std::size_t> listed_;
+  std::vector<std::size_t> unbatched_;
   std::forward_list<ParamState> renewed_;
   bool clips_ = false;
-  const ErasedRule* known_on_gpu_ = nullptr;  // spares most tensors the lookup
+
+  /// The last entry that was looked up for a GPU, which spares most that.
+  std::optional<std::pair<std::size_t, bool>> asked_;
 };
 
 /// Refuses scales and norms that no step could use.

@@ -1,6 +1,6 @@
 // A libFuzzer target for what reads a checkpoint. An input is taken as a
 // safetensors file, a manifest, and the content of a manifest whose checksum is
-// right. docs/checkpoint-format.md has the commands.
+// right. `./dev soak fuzz` runs it.
 
 #include <cstdlib>
 

@@ -54,10 +54,12 @@ class Simulated final : public Runtime {
               Format format, const Orders& orders,
               std::span<const Span> spans) const override {
     const Reach reach{queue};
+    std::vector<Span> reached = reach.spans(format, spans, true, orders.coding);
+    reached.back().size -= sim::kernels_are_broken ? 1 : 0;
     kernels_.update(queue, type, rule, format,
                     {orders.scaling, orders.verdict, reach(orders.on_device),
                      orders.coding},
-                    reach.spans(format, spans, true, orders.coding));
+                    reached);
   }
 
   void sum_squares(Queue queue, Format format, const Terms& terms,

@@ -52,4 +52,7 @@ std::vector<std::string> take_faults();
 /// How many kernels of costep's own the calling thread has launched.
 int launch_count();
 
+/// Makes the update kernels skip their last span's last element.
+inline bool kernels_are_broken = false;
+
 }  // namespace costep::sim

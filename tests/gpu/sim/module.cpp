@@ -14,6 +14,8 @@ PYBIND11_MODULE(costep_sim, module) {
   module.def("host_wait_count", &host_wait_count);
   module.def("launch_count", &launch_count);
   module.def("nccl_shutdown_count", [] { return Nccl::shutdowns; });
+  module.def("nccl_abort_count", [] { return Nccl::aborts; });
+  module.def("break_kernels", [] { kernels_are_broken = true; });
   module.def("take_nccl_calls", [] { return std::exchange(Nccl::calls, {}); });
   module.def(
       "new_nccl",

@@ -3,7 +3,11 @@
 // A c10d back end that keeps NCCL's rules. It takes dense tensors on a GPU
 // and only NCCL's reductions, works on a stream of its own, and its wait()
 // makes the current stream wait. The numbers travel through a group on the
-// host.
+// host, so ranks that launch calls in different orders wait until it times out.
+//
+// As NCCL does, it rounds each term and each partial result to the tensor's
+// type, averages by multiplying with a rounded 1/N, lets a number win over a
+// NaN, and in shutdown() waits for its peers'.
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -21,18 +25,28 @@ class Nccl final : public c10d::Backend {
   /// The calling thread's collectives, such as "allreduce avg".
   static inline thread_local std::vector<std::string> calls;
   static inline thread_local int shutdowns = 0;
+  static inline thread_local int aborts = 0;
 
   Nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size)
-      : c10d::Backend(rank, size), host_(Group::connect(store, rank, size)) {}
+      : c10d::Backend(rank, size),
+        host_(Group::connect(store, rank, size,
+                             {.timeout = std::chrono::seconds(30)})) {}
 
   // NOLINTNEXTLINE(*-const-return-type): c10d's signature
   const std::string getBackendName() const override { return "nccl"; }
   c10::intrusive_ptr<Options> getBackendOptions() override {
     return c10::make_intrusive<Options>("nccl", std::chrono::minutes(1));
   }
-  void shutdown() override { ++shutdowns; }
+  void shutdown() override {
+    host_.barrier();
+    ++shutdowns;
+  }
+  void abort() override {
+    host_.abort("NCCL was aborted");
+    ++aborts;
+  }
   void setSequenceNumberForGroup() override {}
-  void abort() override { host_.abort("NCCL was aborted"); }
+  std::uint64_t getSequenceNumberForGroup() override { return launches_; }
 
   Handle broadcast(Tensors& xs, const c10d::BroadcastOptions& how) override {
     return run("broadcast", xs[0], xs[0], [&](const auto& to, const auto&) {
@@ -43,14 +57,15 @@ class Nccl final : public c10d::Backend {
   Handle allreduce(Tensors& xs, const c10d::AllreduceOptions& how) override {
     const ReduceOp op = checked(how.reduceOp, xs[0]);
     return run(named("allreduce", op), xs[0], xs[0],
-               [&](const auto& to, const auto&) { host_.all_reduce(to, op); });
+               [&](const auto& to, const auto&) { to.copy_(reduced(to, op)); });
   }
 
   Handle reduce(Tensors& xs, const c10d::ReduceOptions& how) override {
     const ReduceOp op = checked(how.reduceOp, xs[0]);
     return run(named("reduce", op), xs[0], xs[0],
                [&](const auto& to, const auto&) {
-                 host_.reduce(to, static_cast<int>(how.rootRank), op);
+                 const at::Tensor result = reduced(to, op);
+                 to.copy_(how.rootRank == rank_ ? result : to);
                });
   }
 
@@ -78,10 +93,11 @@ class Nccl final : public c10d::Backend {
                               const c10d::ReduceScatterOptions& how) override {
     const ReduceOp op = checked(how.reduceOp, input);
     check_in_place(input, output);
-    return run(named("reduce_scatter", op), output, input,
-               [&](const auto& to, const auto& from) {
-                 host_.reduce_scatter_single(to, from, op);
-               });
+    return run(
+        named("reduce_scatter", op), output, input,
+        [&](const auto& to, const auto& from) {
+          to.copy_(reduced(from, op).view({size_, -1})[rank_].view_as(to));
+        });
   }
 
   Handle alltoall_base(at::Tensor& output, at::Tensor& input,
@@ -125,6 +141,22 @@ class Nccl final : public c10d::Backend {
     return detail::from_c10d(op);
   }
 
+  at::Tensor reduced(const at::Tensor& own, ReduceOp op) const {
+    const at::Tensor terms = own.new_empty({size_, own.numel()});
+    host_.all_gather_single(terms, own.contiguous());
+    if (op.kind == ReduceOp::kAvg) {
+      terms.mul_(own.new_full({}, 1.0 / size_));
+    }
+    at::Tensor result = terms[0];
+    for (int rank = 1; rank < size_; ++rank) {
+      result = op.kind == ReduceOp::kMax       ? result.fmax(terms[rank])
+               : op.kind == ReduceOp::kMin     ? result.fmin(terms[rank])
+               : op.kind == ReduceOp::kProduct ? result.mul(terms[rank])
+                                               : result.add(terms[rank]);
+    }
+    return result.view(own.sizes());
+  }
+
   /// NCCL lets a part overlap the whole only at the rank's own place.
   void check_in_place(const at::Tensor& whole, const at::Tensor& part) const {
     const auto offset = reinterpret_cast<std::uintptr_t>(part.data_ptr()) -
@@ -138,6 +170,10 @@ class Nccl final : public c10d::Backend {
                     output.is_non_overlapping_and_dense() &&
                     input.is_non_overlapping_and_dense(),
                 "NCCL takes tensors without gaps, on one GPU");
+    TORCH_CHECK(gpu_.value_or(output.device()) == output.device(),
+                "NCCL has this rank on ", *gpu_, ", not on ", output.device());
+    gpu_ = output.device();
+    ++launches_;
     calls.push_back(name);
     const detail::Mark start(detail::current_stream(output.device()));
     const c10::StreamGuard guard(streams_.on(output.device()));
@@ -153,6 +189,8 @@ class Nccl final : public c10d::Backend {
   }
 
   Group host_;
+  std::optional<c10::Device> gpu_;
+  std::uint64_t launches_ = 0;
   detail::SideStreams streams_;
 };
 

@@ -1,5 +1,5 @@
 // A libFuzzer target for the decoder. An input is a sequence of frames from one
-// sender, each after a two-byte length. docs/rpc-protocol.md has the commands.
+// sender, each after a two-byte length. See docs/reference/rpc-protocol.md.
 
 #include <cstdlib>
 #include <memory>

@@ -1,12 +1,15 @@
 // The loops that add buffers. targets.h includes this once per instruction set.
 
-/// Sums `count` elements, at most kWays vectors, from element `at` on.
-template <class S, std::int64_t kWays>
+/// Sums `count` elements, at most kWays vectors, from element `at` on. With
+/// kBounded, the result is kept within the range of the sources' values.
+template <class S, std::int64_t kWays, bool kBounded>
 COSTEP_TARGET void sum_vectors(Copies sources, Copies targets,
                                Compute<S> divisor, std::int64_t at,
                                std::int64_t count) {
   using V = VecFor<S>;
   std::array<V, kWays> sums;
+  [[maybe_unused]] std::array<V, kWays> least;
+  [[maybe_unused]] std::array<V, kWays> most;
   const auto element = [at](std::ptrdiff_t address) {
     return displace<S>(nullptr, address) + at;
   };
@@ -16,6 +19,11 @@ COSTEP_TARGET void sum_vectors(Copies sources, Copies targets,
     for (std::int64_t way = 0; way < kWays; ++way) {
       const V value = load(from + way * V::kLanes, count);
       sums[way] = k == 0 ? value : sums[way] + value;
+      if constexpr (kBounded) {
+        least[way] =
+            k == 0 ? value : where(value < least[way], value, least[way]);
+        most[way] = k == 0 ? value : where(value > most[way], value, most[way]);
+      }
     }
   }
   if (divisor != 1) {
@@ -23,6 +31,9 @@ COSTEP_TARGET void sum_vectors(Copies sources, Copies targets,
     for (V& value : sums) {
       value = value / divisor;
     }
+  }
+  for (std::int64_t way = 0; kBounded && way < kWays; ++way) {
+    sums[way] = min(max(sums[way], least[way]), most[way]);
   }
   for (const std::ptrdiff_t target : targets) {
     S* to = element(target);
@@ -35,7 +46,7 @@ COSTEP_TARGET void sum_vectors(Copies sources, Copies targets,
 
 /// Writes the sum of the buffers at the addresses `sources`, over `divisor`, to
 /// those at `targets`.
-template <class S>
+template <class S, bool kBounded>
 COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
                                                 Copies sources, Copies targets,
                                                 Compute<S> divisor,
@@ -43,10 +54,10 @@ COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
   constexpr std::int64_t kLanes = VecFor<S>::kLanes;
   std::int64_t at = 0;
   for (; at + 2 * kLanes <= size; at += 2 * kLanes) {
-    sum_vectors<S, 2>(sources, targets, divisor, at, kLanes);
+    sum_vectors<S, 2, kBounded>(sources, targets, divisor, at, kLanes);
   }
   for (; at < size; at += kLanes) {
-    sum_vectors<S, 1>(sources, targets, divisor, at, size - at);
+    sum_vectors<S, 1, kBounded>(sources, targets, divisor, at, size - at);
   }
 }
 

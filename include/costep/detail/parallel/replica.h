@@ -35,6 +35,9 @@ class Replica {
 
     /// May replace an exception on its way out of backward().
     std::function<void()> translate_error = [] {};
+
+    /// Counts this rank's calls to NCCL through groups that are not costep's.
+    std::function<std::int64_t()> other_launches = [] { return 0; };
   };
 
   Replica(const Model& model, const Group& group,

@@ -13,6 +13,7 @@
 
 #include <random>
 
+#include "costep/base/log.h"
 #include "costep/comm/watch/slow_wait.h"
 
 namespace costep::detail {

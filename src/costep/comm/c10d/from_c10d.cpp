@@ -79,7 +79,7 @@ Group Group::from_c10d(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
     result = over_host_backend(group, theirs, options);
   }
   if (theirs.has_nccl() && result.state().direct() == nullptr) {
-    result.state().attach(detail::make_gpu_backend(theirs.gpu, /*owned=*/false),
+    result.state().attach(detail::make_gpu_backend(theirs.gpu, std::nullopt),
                           options.gpu_backend);
   }
   return result;

@@ -66,9 +66,15 @@ struct Routes {
 std::unique_ptr<Backend> make_checked(std::unique_ptr<Backend> inner,
                                       Routes routes);
 
-/// A back end for pieces in GPU memory. `owned` lets its abort() end `backend`.
+/// A back end for pieces in GPU memory. With the `store` where its ranks have
+/// met, it owns `backend`, and ends it.
 std::unique_ptr<Backend> make_gpu_backend(
-    const c10::intrusive_ptr<c10d::Backend>& backend, bool owned);
+    const c10::intrusive_ptr<c10d::Backend>& backend,
+    std::optional<Store> store);
+
+/// Shuts `backend` down if all its ranks get here soon, and otherwise aborts
+/// it.
+void end_communicator(c10d::Backend& backend, const Store& store);
 
 /// Whether such a back end has this reduction.
 bool gpu_backend_reduces(ReduceOp::Kind kind, c10::ScalarType dtype);

@@ -45,7 +45,9 @@ std::chrono::milliseconds limit_of(const Call& call) {
 
 bool is_plain_sum(const Call& call) {
   const at::ScalarType dtype = call.signature.dtype;
-  return call.reduction().combine == kernels::Combine::kSum &&
+  const kernels::Reduction reduction = call.reduction();
+  return reduction.combine == kernels::Combine::kSum &&
+         (!reduction.is_mean || call.group_size <= kernels::kMostExactTerms) &&
          (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kInt ||
           dtype == at::kLong);
 }
@@ -210,11 +212,8 @@ void C10dBackend::all_reduce(Call& call, const Piece& data) {
       return group_->allreduce(tensors, options);
     });
     fetch(own, tensors[0]);
-    if (const kernels::Reduction reduction = call.reduction();
-        reduction.divisor != 1) {
-      const std::array place{reinterpret_cast<std::intptr_t>(data.data)};
-      kernels::reduce(isa_, reduction, call.signature.dtype, place, place,
-                      tensors[0].numel());
+    if (call.reduction().is_mean) {
+      own.div_(size_);
     }
     return;
   }

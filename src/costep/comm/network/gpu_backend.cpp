@@ -3,6 +3,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 
+#include <bit>
 #include <thread>
 
 #include "costep/comm/group_state.h"
@@ -24,13 +25,51 @@ at::ScalarType number_of(const Call& call) {
   return c10::toRealValueType(call.signature.dtype);
 }
 
+/// NCCL averages by multiplying with 1/N, rounded to the tensor's type. In half
+/// precision that is off by up to 0.4%, always in one direction. There we scale
+/// by a power of two, which is exact and prevents overflow, sum, and divide by
+/// the rest.
+class Reducing {
+ public:
+  explicit Reducing(const Call& call) : operation(operation_of(call)) {
+    const auto ranks = static_cast<unsigned>(call.group_size);
+    if (call.signature.reduce == ReduceOp::kAvg &&
+        c10::elementSize(number_of(call)) < 4 && !std::has_single_bit(ranks)) {
+      operation = c10d::ReduceOp::SUM;
+      before_ = 1.0 / std::bit_ceil(ranks);
+      divisor_ = before_ * ranks;
+    }
+  }
+
+  /// What to send for `input`, which only with `in_place` may change.
+  at::Tensor prepared(const at::Tensor& input, bool in_place) const {
+    return before_ == 1 ? input
+           : in_place   ? input.mul_(before_)
+                        : input.mul(before_);
+  }
+
+  void finish(const at::Tensor& output) const {
+    if (divisor_ != 1) {
+      output.div_(divisor_);
+    }
+  }
+
+  c10d::ReduceOp operation;
+
+ private:
+  double before_ = 1;
+  double divisor_ = 1;
+};
+
 class DirectBackend final : public Backend {
  public:
-  DirectBackend(const c10::intrusive_ptr<c10d::Backend>& backend, bool owned)
+  DirectBackend(const c10::intrusive_ptr<c10d::Backend>& backend,
+                std::optional<Store> store)
       : backend_(backend),
         group_(c10::make_intrusive<c10d::ProcessGroup>(
             nullptr, backend->getRank(), backend->getSize())),
-        owned_(owned) {
+        store_(std::move(store)),
+        owned_(store_.has_value()) {
     group_->setBoundDeviceId(backend->getBoundDeviceId());
     group_->setBackend(*at::accelerator::getAccelerator(/*checked=*/true),
                        c10d::ProcessGroup::NCCL, backend);
@@ -40,6 +79,9 @@ class DirectBackend final : public Backend {
   /// NCCL's own destructor aborts what is in flight, and leaves garbage in the
   /// outputs. A back end that others hold is theirs to shut down.
   ~DirectBackend() override {
+    if (std::uncaught_exceptions() > 0) {
+      abort("");  // the peers may never make the calls that it waits for
+    }
     try {
       // NCCL's timeout bounds this wait.
       while (owned_ && last_ && !last_->isCompleted()) {
@@ -47,7 +89,7 @@ class DirectBackend final : public Backend {
       }
       group_.reset();
       if (owned_ && backend_.use_count() == 1) {
-        backend_->shutdown();
+        end_communicator(*backend_, store_.value());
       }
     } catch (const std::exception&) {
       return;  // it has failed, and has nothing left to finish
@@ -65,8 +107,10 @@ class DirectBackend final : public Backend {
 
   void all_reduce(Call& call, const Piece& data) override {
     if (data.bytes > 0) {
-      std::vector tensors{tensor_of(data, number_of(call))};
-      enqueue([&] { return group_->allreduce(tensors, {operation_of(call)}); });
+      const Reducing how(call);
+      std::vector tensors{how.prepared(tensor_of(data, number_of(call)), true)};
+      enqueue([&] { return group_->allreduce(tensors, {how.operation}); });
+      how.finish(tensors[0]);
     }
   }
 
@@ -92,22 +136,28 @@ class DirectBackend final : public Backend {
     if (longest == 0) {
       return;
     }
+    const Reducing how(call);
     if (const int root = call.signature.root; root >= 0) {
       // The root's input is its output, and NCCL leaves the others alone.
-      std::vector tensors{tensor_of(inputs[root], number_of(call))};
-      enqueue(
-          [&] { return group_->reduce(tensors, {operation_of(call), root}); });
+      const bool is_root = root == group_->getRank();
+      std::vector tensors{
+          how.prepared(tensor_of(inputs[root], number_of(call)), is_root)};
+      enqueue([&] { return group_->reduce(tensors, {how.operation, root}); });
+      if (is_root) {
+        how.finish(tensors[0]);
+      }
       return;
     }
     const Row sent(inputs, call.device, longest);
     const Row received({&output, 1}, call.device, longest);
     sent.pack();
-    at::Tensor all = sent.tensor(number_of(call));
+    at::Tensor all = how.prepared(sent.tensor(number_of(call)), false);
     at::Tensor own = received.tensor(number_of(call));
     enqueue([&] {
       return std::invoke(kReduceScatterSingle, *group_, own, all,
-                         c10d::ReduceScatterOptions{operation_of(call)});
+                         c10d::ReduceScatterOptions{how.operation});
     });
+    how.finish(own);
     received.unpack();
   }
 
@@ -158,6 +208,7 @@ class DirectBackend final : public Backend {
   c10::intrusive_ptr<c10d::Backend> backend_;
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
   c10::intrusive_ptr<c10d::Work> last_;
+  std::optional<Store> store_;
   std::atomic<bool> owned_;
 };
 
@@ -175,8 +226,34 @@ bool gpu_backend_reduces(ReduceOp::Kind kind, c10::ScalarType dtype) {
 }
 
 std::unique_ptr<Backend> make_gpu_backend(
-    const c10::intrusive_ptr<c10d::Backend>& backend, bool owned) {
-  return std::make_unique<DirectBackend>(backend, owned);
+    const c10::intrusive_ptr<c10d::Backend>& backend,
+    std::optional<Store> store) {
+  return std::make_unique<DirectBackend>(backend, std::move(store));
+}
+
+// A shutdown waits for the peers' shutdowns, and an abort could cut off what
+// they still need. So the ranks agree on one of the two.
+void end_communicator(c10d::Backend& backend, const Store& store) {
+  const Interrupt none;
+  Deadline deadline(std::chrono::seconds(2), none);
+  std::string verdict = "abort";
+  try {
+    store.set(c10::str("ends/", backend.getRank()), "yes", deadline);
+    int come = 0;
+    const auto is_decided = [&] {
+      while (come < backend.getSize() &&
+             store.peek(c10::str("ends/", come), deadline)) {
+        ++come;
+      }
+      return come == backend.getSize() || store.peek("end", deadline);
+    };
+    poll_until(is_decided, deadline);
+    verdict = store.claim(
+        "end", come == backend.getSize() ? "shutdown" : "abort", deadline);
+  } catch (const CommError&) {
+    verdict = "abort";  // the store has gone with its rank
+  }
+  verdict == "shutdown" ? backend.shutdown() : backend.abort();
 }
 
 void connect_gpus(GroupState& group) {
@@ -186,7 +263,7 @@ void connect_gpus(GroupState& group) {
   if (!backend) {
     refuse("the group's gpu_backend has returned null");
   }
-  group.attach(make_gpu_backend(backend, /*owned=*/true),
+  group.attach(make_gpu_backend(backend, group.store->under("gpu")),
                group.options.gpu_backend);
 }
 

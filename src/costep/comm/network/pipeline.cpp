@@ -19,7 +19,7 @@ Pipeline::Pipeline(c10::intrusive_ptr<c10d::ProcessGroup> group,
     : group_(std::move(group)),
       rank_(group_->getRank()),
       size_(group_->getSize()),
-      reduction_(reduction),
+      reduction_(std::move(reduction)),
       isa_(isa),
       timeout_(timeout),
       inbox_(std::move(inbox)) {

@@ -4,6 +4,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <numeric>
+
 #include "costep/comm/network/backends.h"
 #include "costep/comm/operands.h"
 
@@ -15,7 +17,16 @@ class TieredBackend final : public Backend {
   TieredBackend(TieredParts parts, Hosts hosts, int rank)
       : parts_(std::move(parts)),
         hosts_(std::move(hosts)),
-        host_(host_of(rank)) {}
+        host_(host_of(rank)) {
+    const auto ranks = std::transform_reduce(hosts_.begin(), hosts_.end(), 0.0,
+                                             std::plus{}, std::ranges::ssize);
+    if (std::ranges::count(hosts_, hosts_[0].size(), std::ranges::size) <
+        std::ssize(hosts_)) {
+      for (const std::vector<int>& host : hosts_) {
+        shares_.push_back(static_cast<double>(host.size()) / ranks);
+      }
+    }
+  }
 
   std::string_view name() const override { return "tiered"; }
 
@@ -201,15 +212,13 @@ class TieredBackend final : public Backend {
         (*outer)();
       }
     };
-    const Signature whole = call.signature;
     const auto restore = c10::make_scope_exit([&] {
       call.interrupt = outer;
-      call.signature = whole;
+      call.shares = {};
     });
     call.interrupt = &watch;
-    // Each host has already divided an average by the whole group's size.
     if (call.signature.reduce == ReduceOp::kAvg) {
-      call.signature.reduce = ReduceOp::kSum;
+      call.shares = shares_;  // each host has taken its own mean
     }
     stage(*parts_.leaders);
   }
@@ -228,6 +237,7 @@ class TieredBackend final : public Backend {
   TieredParts parts_;
   Hosts hosts_;
   int host_;
+  std::vector<double> shares_;  // by host, unless all have equally many ranks
 };
 
 }  // namespace

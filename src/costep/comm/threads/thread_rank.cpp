@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "costep/base/cores.h"
+#include "costep/base/torch_private.h"
 #include "costep/comm/spawn.h"
 #include "costep/error.h"
 
@@ -75,7 +76,7 @@ bool register_kernels() {
 
 /// at::set_num_threads would change the count of every later thread too.
 void limit_own_threads(int threads) {
-  at::internal::lazy_init_num_threads();
+  torch_private::lazy_init_num_threads();
   at::get_num_threads();  // LibTorch's own copy of that initialisation
   for (const char* name :
        {"omp_set_num_threads", "MKL_Set_Num_Threads_Local"}) {
@@ -88,8 +89,8 @@ void limit_own_threads(int threads) {
 }  // namespace
 
 ThreadRank::ThreadRank(int threads)
-    : generator_(at::detail::createCPUGenerator(
-          c10::detail::getNonDeterministicRandom())) {
+    : generator_(torch_private::createCPUGenerator(
+          torch_private::getNonDeterministicRandom())) {
   if (is_here()) {
     refuse("this thread is already a rank");
   }
@@ -99,11 +100,11 @@ ThreadRank::ThreadRank(int threads)
   // in a collective of its backward pass, would keep the other out.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   own_generator = &generator_;
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
+  torch_private::tls_set_dispatch_key_included(kKey, true);
 }
 
 ThreadRank::~ThreadRank() {
-  c10::impl::tls_set_dispatch_key_included(kKey, false);
+  torch_private::tls_set_dispatch_key_included(kKey, false);
   c10::AutogradState::get_tls_state().set_multithreading_enabled(true);
   own_generator = nullptr;
 }
@@ -111,7 +112,7 @@ ThreadRank::~ThreadRank() {
 bool ThreadRank::is_here() { return own_generator != nullptr; }
 
 at::Generator ThreadRank::generator() {
-  return is_here() ? *own_generator : at::detail::getDefaultCPUGenerator();
+  return is_here() ? *own_generator : torch_private::getDefaultCPUGenerator();
 }
 
 int ThreadRank::share_of_threads(int ranks) {

@@ -35,9 +35,13 @@ Meter::~Meter() {
   }
 }
 
-void Meter::count(std::int64_t call_bytes, Clock::duration call_waited) {
+void Meter::count(std::int64_t call_bytes, Clock::duration call_waited,
+                  bool on_gpu) {
   for (Meter* each = this; each; each = each->parent_.get()) {
     each->calls.fetch_add(1, std::memory_order_relaxed);
+    if (on_gpu) {
+      ++each->launches;
+    }
     each->bytes.fetch_add(call_bytes, std::memory_order_relaxed);
     each->waited.fetch_add(call_waited.count(), std::memory_order_relaxed);
   }

@@ -40,7 +40,10 @@ class Meter {
   Meter& operator=(const Meter&) = delete;
   ~Meter();
 
-  void count(std::int64_t call_bytes, Clock::duration call_waited);
+  const Meter& root() const { return parent_ ? parent_->root() : *this; }
+
+  void count(std::int64_t call_bytes, Clock::duration call_waited,
+             bool on_gpu = false);
   void count_failure();
 
   /// Times a hold, unless this thread is in one already. `call` is read at its
@@ -71,6 +74,7 @@ class Meter {
   Period take();
 
   std::atomic<std::int64_t> calls = 0;
+  std::atomic<std::int64_t> launches = 0;  ///< the calls that went to NCCL
   std::atomic<std::int64_t> bytes = 0;
   std::atomic<Clock::rep> waited = 0;
   std::atomic<bool> has_failure = false;

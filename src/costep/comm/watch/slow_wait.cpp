@@ -1,9 +1,9 @@
 #include "costep/comm/watch/slow_wait.h"
 
 #include <climits>
-#include <iostream>
 
 #include "costep/base/environment.h"
+#include "costep/base/log.h"
 #include "costep/comm/group_state.h"
 
 namespace costep::detail {
@@ -39,10 +39,6 @@ std::chrono::seconds slow_wait_limit() {
   constexpr const char* kName = "COSTEP_SLOW_WAIT";
   return std::chrono::seconds(is_set(kName) ? whole_number(kName, 0, INT_MAX)
                                             : 30);
-}
-
-void log_line(const std::string& text) {
-  std::cerr << "costep: " + text + "\n";
 }
 
 void SlowWait::tick() {

@@ -21,9 +21,6 @@ class GroupState;
 /// COSTEP_SLOW_WAIT, or 30 s. With 0 nothing is printed.
 std::chrono::seconds slow_wait_limit();
 
-/// Writes "costep: `text`" to standard error, in one piece.
-void log_line(const std::string& text);
-
 class SlowWait {
  public:
   /// For the collective with the number `call`, or if that is 0, for a message

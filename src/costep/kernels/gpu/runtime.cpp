@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 
-#include "costep/base/environment.h"
 #include "costep/error.h"
 #include "costep/kernels/gpu/grid.h"
 
@@ -24,13 +23,14 @@ const std::filesystem::path kOwnFolder = [] {
 
 const Runtime* open_runtime(std::string_view device_type) {
   const auto path = kOwnFolder / c10::str("libcostep_", device_type, ".so");
+  if (!std::filesystem::exists(path)) {
+    return nullptr;
+  }
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry =
       library != nullptr ? dlsym(library, "costep_gpu_runtime") : nullptr;
   if (entry == nullptr) {
-    detail::refuse("COSTEP_GPU_KERNELS is 1, but there are no kernels for ",
-                   device_type, " (", dlerror(),
-                   "); unset it, or for CUDA build costep with nvcc on PATH");
+    throw Error(c10::str("they cannot be loaded: ", dlerror()));
   }
   return reinterpret_cast<decltype(&costep_gpu_runtime)>(entry)();
 }
@@ -45,9 +45,7 @@ std::int64_t count_sums(std::span<const Span> spans) {
   return count;
 }
 
-bool requested() { return detail::is_switched_on("COSTEP_GPU_KERNELS"); }
-
-const Runtime& load_runtime(std::string_view device_type) {
+const Runtime* load_runtime(std::string_view device_type) {
   static std::mutex mutex;
   static std::map<std::string, const Runtime*, std::less<>> loaded;
   const std::scoped_lock lock(mutex);
@@ -55,7 +53,7 @@ const Runtime& load_runtime(std::string_view device_type) {
   if (found == loaded.end()) {
     found = loaded.emplace(device_type, open_runtime(device_type)).first;
   }
-  return *found->second;
+  return found->second;
 }
 
 }  // namespace costep::kernels::gpu

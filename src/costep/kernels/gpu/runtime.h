@@ -62,11 +62,9 @@ class Runtime {
                      Verdict* verdict) const = 0;
 };
 
-/// Whether COSTEP_GPU_KERNELS=1 asks optimizers to use these kernels.
-bool requested();
-
-/// The runtime in libcostep_`device_type`.so. Refuses if that is not there.
-const Runtime& load_runtime(std::string_view device_type);
+/// The runtime in libcostep_`device_type`.so, or null if this build has none.
+/// Throws if it has one that cannot be loaded.
+const Runtime* load_runtime(std::string_view device_type);
 
 }  // namespace costep::kernels::gpu
 

@@ -1,10 +1,10 @@
 #include "costep/optim/whole/update.h"
 
 #include <ATen/OpMathType.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <list>
 
+#include "costep/base/torch_private.h"
 #include "costep/rules/tensor_rule.h"
 
 namespace costep::detail {
@@ -58,7 +58,7 @@ void close(const Kernels& kernels, const WholeUpdate& update,
 void update_whole(const Kernels& kernels,
                   std::span<const WholeUpdate> updates) {
   const c10::NoGradGuard no_grad;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(
+  const torch_private::ExcludeDispatchKeyGuard no_autocast(
       c10::autocast_dispatch_keyset);
   std::list<const WholeUpdate*> left;
   for (const WholeUpdate& update : updates) {

@@ -36,6 +36,9 @@ class Reducer final : public BackwardListener,
     Group group;
 
     std::function<void()> translate_error;  ///< see BackwardListener
+
+    /// If set, counts the rank's calls to NCCL outside the reducer's channel.
+    std::function<std::int64_t()> other_launches;
   };
 
   Reducer(Group channel, Model model, const LayoutOptions& options);
@@ -186,6 +189,7 @@ class Reducer final : public BackwardListener,
   void open_pass(bool synchronised, bool is_flush = false);
   void lay_out();
   void start_filling();
+  bool shares_nccl();
   void launch_ready();
   void finish_pass();
   void reduce_remaining(bool wanted);
@@ -246,6 +250,8 @@ class Reducer final : public BackwardListener,
   std::size_t launched_ = 0;
   bool communicating_ = false;
   bool finishing_ = false;
+  std::int64_t launches_before_ = 0;
+  bool shares_nccl_ = false;  // in this pass or an earlier one
   std::vector<Work> works_;
 };
 

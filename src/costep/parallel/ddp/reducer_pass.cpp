@@ -47,6 +47,7 @@ void Reducer::open_pass(bool synchronised, bool is_flush) {
   if (synchronised) {
     seen_.assign(model_.trainables.size(), {});
     turn_ = 0;
+    launches_before_ = model_.other_launches ? model_.other_launches() : 0;
     if (!learning_) {
       start_filling();
     }
@@ -88,8 +89,20 @@ void Reducer::gradient_ready(std::size_t index, bool /*again*/) {
   if (!collected_[index]) {
     collected_[index] = true;
     --progress_[bucket].missing;
-    launch_ready();
+    if (progress_[launched_].missing == 0 && !shares_nccl()) {
+      launch_ready();
+    }
   }
+}
+
+/// Whether backward has ever called NCCL itself. Ranks must launch calls in one
+/// order, whatever the communicator. A rank that lacks a gradient would launch
+/// its bucket later than the others do, so all then wait for the end of the
+/// pass.
+bool Reducer::shares_nccl() {
+  return shares_nccl_ =
+             shares_nccl_ || (model_.other_launches &&
+                              model_.other_launches() != launches_before_);
 }
 
 void Reducer::launch_ready() {
@@ -126,6 +139,7 @@ void Reducer::end_pass() {
 
 void Reducer::finish_pass() {
   finishing_ = true;
+  shares_nccl();
   if (learning_) {
     agree_on_arrivals(channel_, pass_.quorum->root, seen_, model_.trainables);
     expected_ = seen_;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "costep/comm/group_state.h"
 #include "costep/parallel/agreement.h"
 #include "costep/parallel/broadcast.h"
 #include "costep/parallel/data_parallel.h"
@@ -136,6 +137,7 @@ Replica::Replica(const Model& model, const Group& group,
       c10::str("broadcast_buffers ", options.broadcast_buffers),
       c10::str("check_replicas ", options.check_replicas),
       c10::str("init_sync ", options.init_sync),
+      c10::str("static_graph ", options.static_graph),
       c10::str("find_unused_parameters ", options.find_unused_parameters)};
   Reducer::Model sorted{
       .buffers = [live = model.live_buffers] { return dense_buffers(live()); },
@@ -164,8 +166,14 @@ Replica::Replica(const Model& model, const Group& group,
         "gradient");
   }
 
-  reducer_ =
-      std::make_shared<Reducer>(group.duplicate(), std::move(sorted), layout);
+  const Group channel = group.duplicate();
+  if (state_of(channel).direct() != nullptr && !options.static_graph) {
+    sorted.other_launches = [own = state_of(channel).meter,
+                             others = model.other_launches] {
+      return own->root().launches - own->launches + others();
+    };
+  }
+  reducer_ = std::make_shared<Reducer>(channel, std::move(sorted), layout);
   reducer_->set_broadcast_buffers(options.broadcast_buffers);
   for (const Fusion& fusion : predecessors.optimizers) {
     fusion.callbacks.before();

@@ -1,7 +1,6 @@
 #include "costep/parallel/sharding/publisher.h"
 
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
 #include <cstring>
@@ -44,40 +43,60 @@ struct Cursor {
   }
 };
 
-/// One call, for shards of one device. Each rank's runs travel as one tensor.
-void all_gather(const Group& channel, std::span<Shard* const> shards) {
+}  // namespace
+
+/// Each rank's runs travel as one row: in place if there is only one.
+Publisher::Plan Publisher::plan_for(std::span<Shard* const> shards) {
+  const StateMode mode;
+  Plan plan;
+  std::int64_t total = 0;
+  for (const Shard* shard : shards) {
+    plan.weights.push_back(shard->weights);
+    total += shards.size() > 1 ? shard->weights.nbytes() : 0;
+  }
   const auto bytes = shards.front()->weights.options().dtype(at::kByte);
-  std::vector<at::Tensor> rows;
-  std::vector<at::Tensor> targets;
-  std::vector<at::Tensor> sources;
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    std::vector<at::Tensor> runs;
-    std::vector<std::int64_t> lengths;
+  if (!room_.defined() || room_.numel() < total ||
+      room_.device() != bytes.device()) {
+    room_ = at::empty({total}, bytes);
+  }
+  std::int64_t end = 0;
+  for (int rank = 0; rank < channel_.size(); ++rank) {
+    const int side = rank == channel_.rank() ? 0 : 1;
+    const std::int64_t start = end;
     for (const Shard* shard : shards) {
-      if (shard->elements_of(rank) > 0) {
-        runs.push_back(shard->run_of(shard->weights, rank).view(at::kByte));
-        lengths.push_back(runs.back().numel());
+      const at::Tensor run =
+          shard->run_of(shard->weights, rank).view(at::kByte);
+      if (shards.size() == 1) {
+        plan.rows.push_back(run);
+      } else if (run.numel() > 0) {
+        plan.runs[side].push_back(run);
+        plan.places[side].push_back(room_.narrow(0, end, run.numel()));
+        end += run.numel();
       }
     }
-    if (runs.size() <= 1 || rank == channel.rank()) {
-      rows.push_back(runs.empty()       ? at::empty({0}, bytes)
-                     : runs.size() == 1 ? runs.front()
-                                        : at::cat(runs));
-      continue;
+    if (shards.size() > 1) {
+      plan.rows.push_back(room_.slice(0, start, end));
     }
-    rows.push_back(
-        at::empty({std::reduce(lengths.begin(), lengths.end())}, bytes));
-    std::ranges::copy(runs, std::back_inserter(targets));
-    std::ranges::copy(rows.back().split_with_sizes(lengths),
-                      std::back_inserter(sources));
   }
-  channel.all_gather(rows, rows[channel.rank()]);
-  if (!targets.empty()) {
-    at::_foreach_copy_(targets, sources);  // on a GPU, in a few kernels
-  }
+  return plan;
 }
 
-}  // namespace
+/// One call, for shards of one device.
+void Publisher::all_gather(std::span<Shard* const> shards) {
+  Plan& plan = plans_[shards.front()->index];
+  if (!std::ranges::equal(plan.weights, shards, &at::Tensor::is_same, {},
+                          &Shard::weights)) {
+    plan = plan_for(shards);
+  }
+  const auto copy = [](at::TensorList to, at::TensorList from) {
+    if (!to.empty()) {
+      at::_foreach_copy_(to, from);  // on a GPU, in a few kernels
+    }
+  };
+  copy(plan.places[0], plan.runs[0]);
+  channel_.all_gather(plan.rows, plan.rows[channel_.rank()]);
+  copy(plan.runs[1], plan.places[1]);
+}
 
 void Publisher::publish(std::span<Shard* const> shards) {
   const auto on_cpu = [](const Shard* each) { return each->weights.is_cpu(); };
@@ -96,7 +115,7 @@ void Publisher::publish(std::span<Shard* const> shards) {
          (bytes += bytes_of(shards[count])) <= kBatchBytes;) {
       ++count;
     }
-    all_gather(channel_, shards.first(count));
+    all_gather(shards.first(count));
     shards = shards.subspan(count);
   }
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "costep/parallel/sharding/shard.h"
 
 namespace costep::detail {
@@ -19,11 +21,25 @@ class Publisher {
   void publish(std::span<Shard* const> shards);
 
  private:
+  /// The views for one all-gather, which last while its shards' weights do.
+  struct Plan {
+    std::vector<at::Tensor> weights;
+    std::vector<at::Tensor> rows;  // by rank
+    // For this rank's row, and for the others': the runs, and their places in
+    // it.
+    std::array<std::vector<at::Tensor>, 2> runs;
+    std::array<std::vector<at::Tensor>, 2> places;
+  };
+
   void through_shared_memory(std::span<Shard* const> shards);
+  void all_gather(std::span<Shard* const> shards);
+  Plan plan_for(std::span<Shard* const> shards);
 
   Group channel_;
   SharedBlock slots_;
   std::int64_t rounds_ = 0;
+  std::map<std::size_t, Plan> plans_;  // by their first parameter
+  at::Tensor room_;                    // for the rows of any plan
 };
 
 }  // namespace costep::detail

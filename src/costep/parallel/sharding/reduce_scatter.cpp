@@ -1,7 +1,6 @@
 #include "costep/parallel/sharding/reduce_scatter.h"
 
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 namespace costep::detail {
@@ -21,7 +20,9 @@ ReduceScatter::ReduceScatter(std::shared_ptr<Bucket> bucket,
                              Compression compression)
     : bucket_(std::move(bucket)),
       shards_(std::move(shards)),
-      compression_(compression) {
+      compression_(compression),
+      packs_(!channel.shares_memory() || !bucket_->data.is_cpu() ||
+             compression) {
   std::int64_t offset = room_for(bucket_->flags.numel(), *bucket_);
   lengths_.assign(channel.size(), offset);
   for (const Shard* shard : shards_) {
@@ -41,20 +42,47 @@ ReduceScatter::ReduceScatter(std::shared_ptr<Bucket> bucket,
     runs_.push_back(
         received_.narrow(0, offset, shard->elements_of(channel.rank())));
     offset += room_for(runs_.back().numel(), *bucket_);
+    parts_.push_back(shard->runs_of(bucket_->members[parts_.size()].view));
+  }
+}
+
+std::int64_t ReduceScatter::packed_bytes() const {
+  const at::ScalarType dtype =
+      wire_dtype(received_.scalar_type(), compression_);
+  return packs_ ? std::reduce(lengths_.begin(), lengths_.end()) *
+                      static_cast<std::int64_t>(c10::elementSize(dtype))
+                : 0;
+}
+
+void ReduceScatter::pack_in(const at::Tensor& bytes) {
+  sent_ = bytes.narrow(0, 0, packed_bytes())
+              .view(wire_dtype(received_.scalar_type(), compression_));
+  rows_ = sent_.split_with_sizes(lengths_);
+  for (std::size_t rank = 0; rank < rows_.size(); ++rank) {
+    std::int64_t offset = 0;
+    const auto append = [&](const at::Tensor& run) {
+      if (run.numel() > 0) {
+        places_.push_back(rows_[rank].narrow(0, offset, run.numel()));
+        sources_.push_back(run);
+      }
+      offset += room_for(run.numel(), *bucket_);
+    };
+    append(bucket_->flags);
+    for (const std::vector<at::Tensor>& by_rank : parts_) {
+      append(by_rank[rank]);
+    }
   }
 }
 
 void ReduceScatter::run(const Group& channel, double weight) const {
-  if (channel.shares_memory() && received_.is_cpu() && !compression_) {
+  if (packs_) {
+    run_packed(channel);
+  } else {
     // Calls are cheap here, and read the peers' buckets where they lie.
     channel.all_reduce(flags_.copy_(bucket_->flags));
     for (std::size_t m = 0; m < shards_.size(); ++m) {
-      channel.reduce_scatter(runs_[m],
-                             shards_[m]->runs_of(bucket_->members[m].view),
-                             ReduceOp::kAvg);
+      channel.reduce_scatter(runs_[m], parts_[m], ReduceOp::kAvg);
     }
-  } else {
-    run_packed(channel);
   }
   if (weight != 1) {
     received_.mul_(weight);
@@ -62,36 +90,12 @@ void ReduceScatter::run(const Group& channel, double weight) const {
 }
 
 void ReduceScatter::run_packed(const Group& channel) const {
-  const at::ScalarType dtype =
-      wire_dtype(received_.scalar_type(), compression_);
-  const at::Tensor sent =
-      at::empty({std::reduce(lengths_.begin(), lengths_.end())},
-                received_.options().dtype(dtype));
-  const std::vector<at::Tensor> rows = sent.split_with_sizes(lengths_);
-  std::vector<at::Tensor> places;
-  std::vector<at::Tensor> runs;
-  for (int rank = 0; rank < channel.size(); ++rank) {
-    const at::Tensor& row = rows[rank];
-    std::int64_t offset = 0;
-    const auto append = [&](const at::Tensor& run) {
-      if (run.numel() > 0) {
-        places.push_back(row.narrow(0, offset, run.numel()));
-        runs.push_back(run);
-      }
-      offset += room_for(run.numel(), *bucket_);
-    };
-    append(bucket_->flags);
-    for (std::size_t m = 0; m < shards_.size(); ++m) {
-      append(shards_[m]->run_of(bucket_->members[m].view, rank));
-    }
-    row.slice(0, offset).zero_();
-  }
-  at::_foreach_copy_(places, runs);  // on a GPU, in a few kernels
-  const at::Tensor wire = received_.to(dtype);
+  at::_foreach_copy_(places_, sources_);  // on a GPU, in a few kernels
+  const at::Tensor wire = received_.to(sent_.dtype());
   if (std::ranges::count(lengths_, lengths_[0]) == channel.size()) {
-    channel.reduce_scatter_single(wire, sent, ReduceOp::kAvg);
+    channel.reduce_scatter_single(wire, sent_, ReduceOp::kAvg);
   } else {
-    channel.reduce_scatter(wire, rows, ReduceOp::kAvg);
+    channel.reduce_scatter(wire, rows_, ReduceOp::kAvg);
   }
   received_.copy_(wire);
 }

@@ -17,6 +17,13 @@ class ReduceScatter {
 
   const at::Tensor& flags() const { return flags_; }
 
+  /// The bytes in which it packs what it sends; 0 if it sends buckets as they
+  /// lie.
+  std::int64_t packed_bytes() const;
+
+  /// Gives it memory for that, which the other buckets use in their turns.
+  void pack_in(const at::Tensor& bytes);
+
   /// Averages, and multiplies by `weight`.
   void run(const Group& channel, double weight) const;
 
@@ -35,6 +42,14 @@ class ReduceScatter {
   at::Tensor received_;                // flags_, then runs_
   at::Tensor flags_;
   std::vector<at::Tensor> runs_;
+  bool packs_;
+
+  // Views, which are made once.
+  std::vector<std::vector<at::Tensor>> parts_;  // of each member, by rank
+  at::Tensor sent_;
+  std::vector<at::Tensor> rows_;     // of sent_, by rank
+  std::vector<at::Tensor> places_;   // in those rows
+  std::vector<at::Tensor> sources_;  // for those places
 };
 
 }  // namespace costep::detail

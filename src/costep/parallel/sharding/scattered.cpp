@@ -8,6 +8,8 @@
 // On one host that copy costs more than the overlap saves, so there the whole
 // update waits for the end of the pass.
 
+#include <ATen/ops/zeros.h>
+
 #include <map>
 
 #include "costep/base/streams.h"
@@ -219,6 +221,20 @@ void Scattered::adopt(const Buckets& buckets) {
         bucket->index, bucket, shards, channel_, reducer_->compression());
     for (std::size_t m = 0; m < shards.size(); ++m) {
       sources_[shards[m]->index] = {&entry->second, m};
+    }
+  }
+  std::unordered_map<c10::Device, std::int64_t> most;
+  for (const auto& [index, scatter] : scatters_) {
+    std::int64_t& bytes = most[scatter.flags().device()];
+    bytes = std::max(bytes, scatter.packed_bytes());
+  }
+  for (const auto& [device, bytes] : most) {
+    const at::Tensor room =
+        at::zeros({bytes}, at::device(device).dtype(at::kByte));
+    for (auto& [index, scatter] : scatters_) {
+      if (scatter.packed_bytes() > 0 && scatter.flags().device() == device) {
+        scatter.pack_in(room);
+      }
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "costep/parallel/sharding/seals.h"
 
+#include "costep/base/torch_private.h"
 #include "costep/optim/inspect.h"
 #include "costep/optim/param_state.h"
 
@@ -17,7 +18,7 @@ at::Tensor seal_for(const at::Tensor& param) {
       "max_grad_norm, log optimizer.grad_norm, scale with costep's GradScaler, "
       "clear with optimizer.zero_grad(), and call unfuse_optimizer() before "
       "another optimizer steps");
-  at::Tensor seal = at::detail::make_tensor<c10::TensorImpl>(
+  at::Tensor seal = torch_private::make_tensor<c10::TensorImpl>(
       c10::Storage(std::move(storage)),
       c10::DispatchKeySet(param.options().computeDispatchKey()), param.dtype());
   seal.unsafeGetTensorImpl()->set_sizes_contiguous(param.sizes());

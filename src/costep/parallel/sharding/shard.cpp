@@ -115,25 +115,34 @@ std::vector<at::Tensor> Shard::runs_of(const at::Tensor& tensor) const {
 
 void Shard::open(int rank, const at::Tensor& elsewhere) {
   const at::Tensor& param = trainable.param;
-  if (!elsewhere.defined() && weights.defined() && weights.is_alias_of(param) &&
-      weights.storage_offset() == param.storage_offset() &&
-      weights.dtype() == param.dtype() && lies_as(param, *this)) {
-    return;
-  }
+  const auto is_param = [&](const at::Tensor& view) {
+    return view.defined() && view.is_alias_of(param) &&
+           view.storage_offset() == param.storage_offset() &&
+           view.dtype() == param.dtype() && lies_as(param, *this);
+  };
   const StateMode mode;
-  weights = laid_out(elsewhere.defined() ? elsewhere : param.variable_data());
-  own_run = run(rank);
-  own = run_of(weights, rank);
+  if (elsewhere.defined() ? !elsewhere.is_same(weights) : !is_param(weights)) {
+    weights = laid_out(elsewhere.defined() ? elsewhere : param.variable_data());
+    own_run = run(rank);
+    own = run_of(weights, rank);
+  }
   if (elsewhere.defined()) {
-    own.copy_(run_of(param, rank));
+    if (!is_param(home)) {
+      home = param.variable_data();
+      own_at_home = run_of(home, rank);
+    }
+    own.copy_(own_at_home);
   }
 }
 
 void Shard::close() {
   const at::Tensor& param = trainable.param;
   if (!weights.is_alias_of(param)) {
-    param.variable_data().copy_(std::exchange(weights, {}));
-    own.reset();
+    param.variable_data().copy_(weights);
+    if (weights.nbytes() == weights.storage().nbytes()) {  // not in a bucket
+      weights.reset();
+      own.reset();
+    }
   }
   param.unsafeGetTensorImpl()->bump_version();
   alike = now();

@@ -19,6 +19,10 @@ struct Shard {
   at::Tensor own;      ///< this rank's run of them
   Run own_run;
 
+  /// Views of the parameter, for an update that writes elsewhere.
+  at::Tensor home;
+  at::Tensor own_at_home;
+
   /// The parameter's version and address when the ranks last had it alike.
   std::pair<std::int64_t, const void*> alike;
 

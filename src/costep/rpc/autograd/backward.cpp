@@ -2,6 +2,7 @@
 
 #include <ATen/ops/ones_like.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/rpc/autograd/context.h"
 #include "costep/rpc/autograd/pass.h"
 #include "costep/rpc/core/core.h"
@@ -169,7 +170,7 @@ void backward(Core& core, uint64_t context_id,
   std::vector<at::Tensor> ones;
   for (const at::Tensor& root : roots) {
     check_root(root, edges.size());
-    edges.push_back(torch::autograd::impl::gradient_edge(root));
+    edges.push_back(torch_private::gradient_edge(root));
     ones.push_back(at::ones_like(root));
   }
   // The pass names its context; this thread's own plays no part.

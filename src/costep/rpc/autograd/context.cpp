@@ -3,13 +3,14 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/empty_like.h>
 
+#include "costep/base/torch_private.h"
 #include "costep/rpc/autograd/pass.h"
 #include "costep/rpc/core/core.h"
 
 namespace costep::rpc::detail {
 namespace {
 
-using torch::autograd::impl::is_tensor_stealable;
+using torch_private::is_tensor_stealable;
 
 // The indices may be the user's own batch, so only the values are kept.
 at::Tensor own_sparse(const at::Tensor& gradient,
@@ -67,7 +68,7 @@ uint64_t Context::add_sends(const std::vector<at::Tensor>& tensors) {
   std::vector<torch::autograd::Edge> edges;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad()) {
-      edges.push_back(torch::autograd::impl::gradient_edge(tensor));
+      edges.push_back(torch_private::gradient_edge(tensor));
     }
   }
   if (edges.empty()) {

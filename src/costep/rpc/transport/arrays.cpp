@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "costep/base/torch_private.h"
 #include "costep/rpc/error.h"
 
 namespace costep::rpc::detail {
@@ -190,7 +191,7 @@ at::Tensor materialise(const wire::Array& array, c10::Storage storage) {
                     !at::isQIntType(dtype) &&
                     at::elementSize(dtype) == array.item_bytes,
                 "a tensor has an unknown dtype");
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+  at::Tensor tensor = torch_private::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
       c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(array.sizes,

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "costep/base/streams.h"
+#include "costep/base/torch_private.h"
 #include "costep/rpc/error.h"
 
 namespace costep::rpc::detail {
@@ -44,7 +45,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
 c10::Stream arrival_stream(c10::Device device) {
   thread_local std::unordered_map<c10::Device, c10::Stream> streams;
   if (!streams.contains(device)) {
-    streams.emplace(device, c10::impl::VirtualGuardImpl(device.type())
+    streams.emplace(device, torch_private::VirtualGuardImpl(device.type())
                                 .getStreamFromGlobalPool(device));
   }
   return streams.at(device);
@@ -54,9 +55,9 @@ at::Tensor on_device(const at::Tensor& tensor, c10::Device device) {
   if (device.is_cpu()) {
     return tensor;
   }
-  if (!is_gpu(device) || !c10::impl::hasDeviceGuardImpl(device.type()) ||
+  if (!is_gpu(device) || !torch_private::hasDeviceGuardImpl(device.type()) ||
       device.index() >=
-          c10::impl::VirtualGuardImpl(device.type()).deviceCount()) {
+          torch_private::VirtualGuardImpl(device.type()).deviceCount()) {
     refuse("a tensor is bound for ", device,
            ", which the receiver lacks; use device_maps, or send tensor.cpu()");
   }
