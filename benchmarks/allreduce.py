@@ -17,7 +17,6 @@ SIZES = {
     4 << 20: "4 MiB",
     64 << 20: "64 MiB",
 }
-TARGETS = dict(zip(SIZES, (15, 10, 5, 4), strict=True))
 
 
 def calls_for(size: int, most: int) -> int:
@@ -52,9 +51,7 @@ def through_torch(ranks: int, sizes: list[int]) -> None:
                 SIZES[size],
                 duration(t["gloo"]),
                 duration(t["costep"]),
-                ratio(
-                    t["gloo"], t["costep"], TARGETS[size] if ranks == 2 else 1
-                ),
+                ratio(t["gloo"], t["costep"]),
             ]
             for size, t in times.items()
         ],
@@ -76,9 +73,9 @@ def from_cpp() -> None:
             [
                 SIZES[int(size)],
                 *map(duration, (mpi, plain)),
-                ratio(mpi, plain, 1),
+                ratio(mpi, plain),
                 duration(arena),
-                ratio(mpi, arena, 2 if size > 4096 else 1),
+                ratio(mpi, arena),
             ]
         )
     header = [
@@ -134,7 +131,7 @@ def on_threads() -> None:
         ]
         peer, ours = (sorted(times)[1] for times in zip(*turns, strict=True))
         rows.append(
-            [SIZES[size], duration(peer), duration(ours), ratio(peer, ours, 10)]
+            [SIZES[size], duration(peer), duration(ours), ratio(peer, ours)]
         )
     header = ["Size", "PyTorch's threaded group", "costep", "Speed-up"]
     table("All-reduce through torch.distributed, 2 threads", header, rows)

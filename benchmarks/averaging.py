@@ -11,7 +11,6 @@ import costep
 from benchmarks.harness import alternate, duration, ratio, table
 
 SHAPES = {"wide": [(1024, 1024), (1024,)] * 12, "many": [(256,)] * 1000}
-TARGETS = {"wide": 7}
 
 
 def measure(_rank: int) -> list[list[str]]:
@@ -37,7 +36,7 @@ def measure(_rank: int) -> list[list[str]]:
                 param.grad = torch.empty_like(param)
             calls[name] = partial(one_period, name, params)
         seconds = alternate(calls, rounds=15, calls=2, before=dist.barrier)
-        speed = ratio(seconds["gloo"], seconds["ours"], TARGETS.get(model))
+        speed = ratio(seconds["gloo"], seconds["ours"])
         rows.append([model, *map(duration, seconds.values()), speed])
     return rows
 

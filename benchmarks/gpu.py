@@ -7,12 +7,15 @@ a thousand times smaller.
 import os
 import sys
 from collections.abc import Callable
+from unittest import mock
 
 import torch
+from torch import nn
 
-import costep.optim
+import costep
 from benchmarks.harness import alternate, duration, ratio, table
 from benchmarks.optimizer import UNFUSED
+from benchmarks.workloads import LR, Trainer
 
 Step = Callable[[], object]
 Shapes = list[tuple[int, ...]]
@@ -72,31 +75,58 @@ def adamw_row(shapes: Shapes, dtype: torch.dtype, device: str) -> list[str]:
         f"{source.numel() / 1e6:.0f}M, {str(dtype).removeprefix('torch.')}",
         f"{copy / 1e9:.0f} GB/s",
         f"{ours / 1e9:.0f} GB/s",
-        ratio(ours, copy, 0.9),
+        f"{ours / copy:.0%}",
         duration(times["fused"]),
         duration(times["ours"]),
-        ratio(times["fused"], times["ours"], 1),
+        ratio(times["fused"], times["ours"]),
     ]
 
 
-def peer_row(
+def compare(
+    work: str, peer: str, theirs: Step, ours: Step, calls: int, device: str
+) -> None:
+    """Prints a row at once, since the run may be cut short."""
+    times = race({"peer": theirs, "ours": ours}, calls, device)
+    cells = f"{duration(times['peer'])} ({peer})", duration(times["ours"])
+    speed = ratio(times["peer"], times["ours"])
+    print("|", " | ".join([work, *cells, speed]), "|", flush=True)
+
+
+def compare_rule(
     name: str,
     shapes: Shapes,
     setting: str,
-    target: float,
-    calls: int,
     device: str,
-) -> list[str]:
+    isa: str = "",
+    **options: object,
+) -> None:
     params = parameters(shapes, torch.float32, device)
-    theirs = getattr(torch.optim, name)(params, **{setting: True})
-    ours = getattr(costep.optim, name)(params)
-    times = race({"peer": theirs.step, "ours": ours.step}, calls, device)
-    return [
-        f"{name}, {len(params)} tensors",
-        f"{duration(times['peer'])} ({setting})",
-        duration(times["ours"]),
-        ratio(times["peer"], times["ours"], target),
-    ]
+    chosen = {} if setting == "loop" else {setting: True}
+    theirs = getattr(torch.optim, name)(params, **chosen)
+    with mock.patch.dict(os.environ, COSTEP_ISA=isa):
+        ours = getattr(costep.optim, name)(params, **options)
+    notes = [*map(str, options.values()), *["no kernels"] * bool(isa)]
+    work = ", ".join([name, f"{len(params)} tensors", *notes])
+    compare(work, setting, theirs.step, ours.step, 5, device)
+
+
+def compare_training(width: int, device: str) -> None:
+    """Each library's wrapper and AdamW, on one rank."""
+
+    def model() -> nn.Module:
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, device=device)
+        return nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+
+    x = torch.randn(width // 4, 8, width, device=device)
+    theirs = nn.parallel.DistributedDataParallel(
+        model(), gradient_as_bucket_view=True
+    )
+    ours = costep.DistributedDataParallel(model())
+    peer = torch.optim.AdamW(theirs.parameters(), LR, fused=True)
+    own = costep.optim.AdamW(ours.parameters(), LR)
+    ours.fuse_optimizer(own)
+    steps = Trainer(theirs, x, peer).step, Trainer(ours, x, own).step
+    compare("a transformer's step", "DDP, fused", *steps, 3, device)
 
 
 def main() -> None:
@@ -104,21 +134,29 @@ def main() -> None:
     if device == "cuda" and not torch.cuda.is_available():
         print("\nThere is no GPU to measure.")
         return
-    os.environ["COSTEP_GPU_KERNELS"] = "1"
     on_cpu = device == "cpu"
     width = 128 if on_cpu else 4096
     where = "the CPU" if on_cpu else torch.cuda.get_device_name()
+    print(f"\nOn {where}")
 
     header = ["Parameters", "Copy", "AdamW", "Of copy", "Fused", "costep"]
     dtypes = torch.float32, torch.bfloat16
     rows = [adamw_row(layers(5, width), dtype, device) for dtype in dtypes]
-    table(f"AdamW on {where}", [*header, "Ratio"], rows)
+    table("AdamW on a GPU", [*header, "Ratio"], rows)
 
-    rows = [
-        peer_row(name, layers(1, width), "foreach", 2, 5, device)
-        for name in UNFUSED
-    ]
-    rows.append(peer_row("AdamW", [(256,)] * 1000, "fused", 3, 20, device))
-    table(
-        f"Other steps on {where}", ["Work", "PyTorch", "costep", "Ratio"], rows
+    print("\n| Work | PyTorch | costep | Ratio |\n|---|---|---|---|")
+    layer, many = layers(1, width), [(256,)] * 1000
+    for name in UNFUSED:
+        compare_rule(name, layer, "foreach", device)
+    compare_rule("AdamW", many, "fused", device)
+    compare_rule("AdamW", layer, "fused", device, state_dtype=torch.int8)
+    for shapes in (layer, many):
+        compare_rule("AdamW", shapes, "foreach", device, isa="aten")
+    matrices = [shape for shape in layers(6, width // 4) if len(shape) == 2]
+    compare_rule("Muon", matrices, "loop", device)
+    backend = "costep" if on_cpu else "cpu:costep,cuda:nccl"
+    torch.distributed.init_process_group(
+        backend, store=torch.distributed.HashStore(), rank=0, world_size=1
     )
+    compare_training(width // 4, device)
+    torch.distributed.destroy_process_group()

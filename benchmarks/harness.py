@@ -1,4 +1,4 @@
-"""Times contenders in turn, and prints and records tables of ratios."""
+"""Times contenders in turn, and prints and records tables."""
 
 import ctypes
 import json
@@ -8,10 +8,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-# What the plots of the docs are drawn from.
-RECORDS = Path(__file__).with_name("recorded.json")
+PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+CURVES = Path(__file__).with_name("curves.json")
 
 
 def alternate(
@@ -58,47 +57,57 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
 
 
-class Ratio(NamedTuple):
-    """How many times faster we are, with the target if there is one."""
-
-    value: float
-    target: float | None = None
-
-    def __str__(self) -> str:
-        if self.target is None:
-            return f"{self.value:.2f}x"
-        verdict = "" if self.value >= self.target else ", short"
-        return f"{self.value:.2f}x (target {self.target:g}x{verdict})"
+def ratio(peer: float, ours: float) -> str:
+    """How many times faster we are."""
+    return f"{peer / ours:.2f}x"
 
 
-def ratio(peer: float, ours: float, target: float | None = None) -> Ratio:
-    return Ratio(peer / ours, target)
+def record(plot: str, name: str, points: Sequence[object]) -> None:
+    """Under `./dev bench --record`, replaces one curve of a plot."""
+    if os.environ.get("COSTEP_BENCH_RECORD"):
+        curves = json.loads(CURVES.read_text())
+        curves[plot][name] = points
+        text = json.dumps(curves, indent=1)
+        CURVES.write_text(re.sub(r"\n {4,}|\n {3}(?=])", " ", text) + "\n")
 
 
-def record(plot: str, title: str, rows: Sequence[object]) -> None:
-    """Under `./dev bench --record`, replaces one section of a plot's data."""
-    if rows and os.environ.get("COSTEP_BENCH_RECORD"):
-        records = json.loads(RECORDS.read_text())
-        records.setdefault(plot, {})[title] = rows
-        text = json.dumps(records, indent=1)
-        RECORDS.write_text(re.sub(r"\n {4,}|\n {3}(?=])", " ", text) + "\n")
+def recorded(title: str) -> list[list[str]]:
+    """The rows of a table of the page."""
+    lines = _place_of(title, PAGE.read_text())[1].splitlines()[2:]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in lines]
+
+
+def _place_of(title: str, page: str) -> re.Match[str]:
+    """A table follows a comment with its title, and an empty line."""
+    found = re.search(rf"<!-- {re.escape(title)} -->\n\n((?:\|.*\n)*)", page)
+    if not found:
+        raise LookupError(f"{PAGE.name} has no line <!-- {title} -->")
+    return found
 
 
 def table(
-    title: str, header: Sequence[str], rows: Iterable[Sequence[object]]
+    title: str,
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    partial: bool = False,
 ) -> None:
-    """Prints a Markdown table, and records each ratio with its row's name."""
-    cells, ratios = [list(header)], []
-    for row in rows:
-        cells.append(list(map(str, row)))
-        ratios += [
-            (row[0], round(cell.value, 2), cell.target)
-            for cell in row
-            if isinstance(cell, Ratio)
-        ]
-    record("performance", title, ratios)
+    """Prints a Markdown table, and under --record puts it on the page.
+
+    A `partial` one replaces only the rows that have the same first cell.
+    """
+    cells = [list(map(str, row)) for row in rows]
+    print(f"\n{title}\n\n{_markdown(header, cells)}", end="", flush=True)
+    if os.environ.get("COSTEP_BENCH_RECORD"):
+        if partial:
+            cells = [*{r[0]: r for r in recorded(title) + cells}.values()]
+        page = PAGE.read_text()
+        start, end = _place_of(title, page).span(1)
+        PAGE.write_text(page[:start] + _markdown(header, cells) + page[end:])
+
+
+def _markdown(header: Sequence[str], rows: list[list[str]]) -> str:
+    cells = [list(header), *rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    print(f"\n{title}\n")
-    for row in cells:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+    lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
+    return "".join(f"| {line} |\n" for line in lines)

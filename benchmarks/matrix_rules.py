@@ -83,7 +83,7 @@ def compact(dtype: torch.dtype, **options: object) -> list[str]:
         "costep": costep.optim.AdamW(params, **options).step,
         "fused": torch.optim.AdamW(params, fused=True).step,
     }
-    return compare(steps, 1, None)
+    return compare(steps)
 
 
 def main() -> None:
@@ -93,7 +93,7 @@ def main() -> None:
         *(
             [
                 f"{name} large",
-                *compare(contenders(name, "large", single), 1, None),
+                *compare(contenders(name, "large", single)),
             ]
             for name in ("Adafactor", "ASGD")
         ),

@@ -21,16 +21,14 @@ SHAPES = {
 }
 UNFUSED = ["RMSprop", "Adadelta", "Adamax", "Rprop", "NAdam", "RAdam"]
 
-# Rule, workload, dtype, threads and target.
+# Rule, workload, dtype and threads.
 CASES = [
-    ("AdamW", "large", torch.float32, 1, 0.95),
-    ("AdamW", "large", torch.bfloat16, 1, 1.5),
-    ("AdamW", "many", torch.float32, 1, 10),
-    *((name, "large", torch.float32, 1, 2.5) for name in UNFUSED),
-    ("SGD", "large", torch.float32, 1, None),
-    ("Adagrad", "large", torch.float32, 1, None),
-    ("AdamW", "large", torch.float32, 2, None),
-    ("AdamW", "many", torch.float32, 2, None),
+    ("AdamW", "large", torch.float32, 1),
+    ("AdamW", "large", torch.bfloat16, 1),
+    ("AdamW", "many", torch.float32, 1),
+    *((n, "large", torch.float32, 1) for n in [*UNFUSED, "SGD", "Adagrad"]),
+    ("AdamW", "large", torch.float32, 2),
+    ("AdamW", "many", torch.float32, 2),
 ]
 
 
@@ -55,9 +53,7 @@ def contenders(name: str, workload: str, dtype: torch.dtype) -> dict[str, Step]:
     return steps
 
 
-def compare(
-    steps: dict[str, Step], calls: int, target: float | None
-) -> list[str]:
+def compare(steps: dict[str, Step], calls: int = 1) -> list[str]:
     """Finds PyTorch's fastest setting, then races it against ours."""
     ours = steps.pop("costep")
     trial = alternate(steps, rounds=2)
@@ -66,16 +62,16 @@ def compare(
     return [
         f"{duration(times['peer'])} ({best})",
         duration(times["ours"]),
-        ratio(times["peer"], times["ours"], target),
+        ratio(times["peer"], times["ours"]),
     ]
 
 
 def steps_from_python() -> None:
     rows = []
-    for name, workload, dtype, threads, target in CASES:
+    for name, workload, dtype, threads in CASES:
         torch.set_num_threads(threads)
         calls = 20 if workload == "many" else 1
-        cells = compare(contenders(name, workload, dtype), calls, target)
+        cells = compare(contenders(name, workload, dtype), calls)
         label = f"{name} {workload}, {str(dtype).removeprefix('torch.')}"
         rows.append([label, threads, *cells])
     header = ["Work", "Threads", "PyTorch", "costep", "Ratio"]
@@ -102,7 +98,7 @@ def steps_from_two_threads() -> None:
                 name: together([each[name] for each in both])
                 for name in ("costep", "fused")
             }
-            rows.append([f"AdamW {workload}", *compare(steps, 1, None)])
+            rows.append([f"AdamW {workload}", *compare(steps)])
     title = "Ten steps each of two optimizers, on two Python threads"
     table(title, ["Work", "PyTorch", "costep", "Ratio"], rows)
 

@@ -1,82 +1,107 @@
-"""Draws the plots of the docs from recorded.json: `python -m benchmarks.plot`.
+"""Draws the plots of the docs: `python -m benchmarks.plot`.
 
-The file has the sections of each plot. A row of "performance" is a name, a
-speed-up and its target. A row of "local-sgd" is the megabytes that a rank has
-sent, and the mean, least and greatest accuracy. A row of "quality" is the
-steps, the seconds and the loss.
+The first comes from the tables of docs/performance.md, and the others from
+curves.json. A point of "local-sgd" is the megabytes that a rank has sent, and
+the mean, least and greatest accuracy. One of "quality" is the steps, the
+seconds and the loss.
 """
 
 import hashlib
 import json
-from pathlib import Path
+import re
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from benchmarks.harness import RECORDS
+from benchmarks.harness import CURVES, PAGE, recorded
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 BLACK, BLUE, ORANGE, GREEN = "#222222", "#0072b2", "#d55e00", "#009e73"
 PURPLE = "#cc79a7"
-PEERS = ("DDP", "PyTorch")
 # Text stays text, and the same data give the same file.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "costep", "font.size": 9}
 
-SpeedUp = tuple[str, float, float | None]
+# A bar's name, and its table, row and column.
+HEADLINES = {
+    "AdamW, 1000 small tensors": (
+        "Optimizer step, from Python",
+        "AdamW many, float32",
+        4,
+    ),
+    "AdamW, 25M parameters": (
+        "Optimizer step, from Python",
+        "AdamW large, float32",
+        4,
+    ),
+    "all-reduce of 4 MiB": (
+        "All-reduce through torch.distributed, 2 processes",
+        "4 MiB",
+        3,
+    ),
+    "training step, small model": (
+        "Training step, two processes",
+        "costep, fuse_optimizer",
+        2,
+    ),
+    "training step, wide model": (
+        "Training step, two processes",
+        "costep, fuse_optimizer",
+        1,
+    ),
+    "training step, transformer": (
+        "Training step, two processes",
+        "costep, fuse_optimizer",
+        3,
+    ),
+    "the same, two hosts at 1 Gbit/s": (
+        "Two hosts, 1gbit: transformer",
+        "costep, fuse_optimizer",
+        2,
+    ),
+    "the same, 20 ms apart": (
+        "More hosts",
+        "2 hosts, 1gbit, 20 ms each way",
+        3,
+    ),
+    "pause for a checkpoint": (
+        "A checkpoint of 151 MB",
+        "async_save, until it returns",
+        4,
+    ),
+    "remote training step": (
+        "RPC, two processes on one host",
+        "remote training step",
+        3,
+    ),
+}
 
 
-def shown(rows: list[SpeedUp]) -> list[SpeedUp]:
-    """The rows of costep's that have a target, or are slower than the peer."""
-    return [
-        (name, value, target)
-        for name, value, target in rows
-        if (target or value < 1) and not name.startswith(PEERS)
-    ]
+def headlines() -> dict[str, float]:
+    def speed_up(title: str, name: str, column: int) -> float:
+        row = next(row for row in recorded(title) if row[0] == name)
+        return float(re.findall(r"([\d.]+)x", row[column])[0])
+
+    return {name: speed_up(*place) for name, place in HEADLINES.items()}
 
 
-def speed_ups(sections: dict[str, list[SpeedUp]]) -> Figure:
-    """A dot for each speed-up, joined to its target."""
-    figure = Figure()
+def speed_ups(values: dict[str, float]) -> Figure:
+    """Bars that start at the peer's speed."""
+    figure = Figure(figsize=(6.6, 3), layout="constrained")
     axes = figure.subplots()
-    beside = axes.get_yaxis_transform()
-    dots, y = [], 0.0
-    for title, rows in sections.items():
-        lines: dict[str, float] = {}
-        for name, value, target in shown(rows):
-            if not lines:
-                y += 1.5
-                axes.text(-0.95, y, title, transform=beside, weight="bold")
-            if name not in lines:
-                lines[name] = y = y + 1
-                axes.text(-0.92, y + 0.25, name, transform=beside)
-            dots.append((lines[name], value, target or 1, target is not None))
-    ys, values, goals, _ = zip(*dots, strict=True)
-    colours = [BLUE if value >= goal else ORANGE for _, value, goal, _ in dots]
-    axes.axvline(1, color="grey", linewidth=1)
-    axes.hlines(ys, goals, values, colours, linewidth=1)
-    axes.scatter(values, ys, 25, colours, zorder=3)
-    targets = [(goal, row) for row, _, goal, is_set in dots if is_set]
-    axes.plot(*zip(*targets, strict=True), "|", color=BLACK, markersize=8)
-
-    axes.set(xscale="log", ylim=(y + 1, 0), yticks=[])
-    axes.set_xticks([0.3, 1, 3, 10, 30, 100])
+    colours = [BLUE if value >= 1 else ORANGE for value in values.values()]
+    gains = [value - 1 for value in values.values()]
+    axes.barh(list(values), gains, 0.6, left=1, color=colours)
+    for y, value in enumerate(values.values()):
+        axes.text(max(value, 1) * 1.03, y, f"{value:.2f}x", va="center")
+    axes.axvline(1, color=BLACK, linewidth=1)
+    axes.set(xscale="log", xlim=(0.8, 1.5 * max(values.values())))
+    axes.set_xlabel("times as fast as PyTorch at its best, on two CPU cores")
+    axes.set_xticks([1, 2, 5, 10])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.minorticks_off()
-    axes.tick_params(top=True, labeltop=True)
-    axes.grid(color="#dddddd")
-    keys = [
-        ("meets its target", "o", BLUE),
-        ("short of it, or slower than the peer", "o", ORANGE),
-        ("the target", "|", BLACK),
-    ]
-    handles = [
-        Line2D([], [], label=label, marker=marker, color=colour, linestyle="")
-        for label, marker, colour in keys
-    ]
-    figure.legend(handles=handles, loc="upper center", ncols=3, frameon=False)
-    figure.set_size_inches(8, height := 0.9 + 0.16 * y)
-    figure.subplots_adjust(0.49, 0.3 / height, 0.99, 1 - 0.6 / height)
+    axes.invert_yaxis()
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False)
     return figure
 
 
@@ -121,13 +146,18 @@ def digest(sections: object) -> str:
     return hashlib.sha256(json.dumps(sections).encode()).hexdigest()
 
 
+def data() -> dict[str, Any]:
+    """By the name of the plot."""
+    return {"performance": headlines(), **json.loads(CURVES.read_text())}
+
+
 def draw() -> None:
-    records = json.loads(RECORDS.read_text())
     plots = {"performance": speed_ups, "local-sgd": accuracy, "quality": losses}
-    for name, plot in plots.items():
-        about = {"Date": None, "Identifier": digest(records[name])}
+    for name, shown in data().items():
+        about = {"Date": None, "Identifier": digest(shown)}
         with matplotlib.rc_context(STYLE):
-            plot(records[name]).savefig(DOCS / f"{name}.svg", metadata=about)
+            file = PAGE.with_name(f"{name}.svg")
+            plots[name](shown).savefig(file, metadata=about)
 
 
 if __name__ == "__main__":

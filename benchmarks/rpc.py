@@ -1,6 +1,6 @@
 """RPC between two processes, beside torch.distributed.rpc.
 
-`./dev bench rpc` measures on one host, `./dev bench rpc tcp` between two
+`./dev bench rpc host` measures on one host, `./dev bench rpc tcp` between two
 network namespaces, and `./dev bench rpc trainers` several trainers with one
 server. Each contender runs in processes of its own, in turn, because an idle
 PyTorch worker polls and would slow the others.
@@ -29,10 +29,10 @@ from tests.rpc.workers import processes, run_job
 from tests.support import Host, two_hosts
 
 WORK = {
-    "echo": ("echo of a one-element tensor", 3),
-    "burst": ("1000 asynchronous echoes", 4),
-    "large": ("echo of 64 MiB", 1.5),
-    "step": ("remote forward, distributed backward, Adam step", 3),
+    "echo": "echo of a one-element tensor",
+    "burst": "1000 asynchronous echoes",
+    "large": "echo of 64 MiB",
+    "step": "remote training step",
 }
 ROUNDS = 3
 SECRET = "the secret of a benchmark"
@@ -214,10 +214,10 @@ def on_one_host() -> None:
         }
     )
     rows = []
-    for work, (label, target) in WORK.items():
+    for work, label in WORK.items():
         peer = min(times["torch"][work], times["torch, sockets"][work])
         python, cpp = times["python"][work], times["c++"][work]
-        cells = duration(peer), duration(python), ratio(peer, python, target)
+        cells = duration(peer), duration(python), ratio(peer, python)
         rows.append((label, *cells, duration(cpp)))
     header = "Work", "PyTorch", "costep", "Ratio", "costep from C++"
     table("RPC, two processes on one host", header, rows)
@@ -246,7 +246,7 @@ def between_hosts() -> None:
             *(duration(each[work]) for each in times.values()),
             ratio(times["PyTorch"][work], times["costep, encrypted"][work]),
         )
-        for work, (label, _) in WORK.items()
+        for work, label in WORK.items()
     ]
     header = "Work", *times, "Encrypted, over PyTorch"
     table("RPC over TCP, two network namespaces", header, rows)
@@ -254,5 +254,10 @@ def between_hosts() -> None:
 
 def main() -> None:
     processes.set_forkserver_preload([__name__, "torch._dynamo"])
-    parts = {"tcp": between_hosts, "trainers": many_trainers}
-    parts[sys.argv[1]]() if sys.argv[1:] else on_one_host()
+    parts = {
+        "host": on_one_host,
+        "tcp": between_hosts,
+        "trainers": many_trainers,
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

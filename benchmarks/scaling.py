@@ -20,7 +20,7 @@ NETWORKS = [
 ]
 
 
-def measure(title: str) -> None:
+def measure(network: str) -> None:
     gloo = join()
     runs = {
         f"DDP, buckets of {size} MiB": trainer(
@@ -35,19 +35,19 @@ def measure(title: str) -> None:
     seconds = step_times(runs, rounds=3, steps=1)
     if dist.get_rank() == 0:
         best = min(list(runs)[:-1], key=seconds.__getitem__)
-        rows = [
-            [k, duration(seconds[k]), ratio(seconds[best], seconds[k]), sent[k]]
-            for k in (best, "costep")
-        ]
-        table(title, ["Strategy", "Step", "Over DDP", "Traffic"], rows)
+        peer, ours = seconds[best], seconds["costep"]
+        cells = duration(peer), duration(ours), ratio(peer, ours)
+        header = ["Network", "DDP", "costep", "Ratio", "DDP's traffic", "Ours"]
+        row = [network, *cells, sent[best], sent["costep"]]
+        table("More hosts", header, [row], partial=True)
     dist.destroy_process_group()
 
 
 def main() -> None:
     for hosts, rate, delay in [sys.argv[1:]] if sys.argv[1:] else NETWORKS:
-        title = f"{hosts} hosts, {rate}, {delay} ms each way"
+        name = f"{hosts} hosts, {rate}, {delay} ms each way"
         count = int(hosts)
-        run_on_hosts(["scaling", title], rate, count, count, int(delay) / 1000)
+        run_on_hosts(["scaling", name], rate, count, count, int(delay) / 1000)
 
 
 if __name__ == "__main__":

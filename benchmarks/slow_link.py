@@ -128,14 +128,13 @@ def report(reached: dict[str, list[tuple[float, int]]]) -> None:
     local = medians["PyTorch post-local SGD"]
     rows = []
     for name, runs in reached.items():
-        ours = not name.startswith("PyTorch")
         rows.append(
             [
                 name,
                 ", ".join(str(steps) for _, steps in runs),
                 duration(medians[name]),
-                ratio(ddp, medians[name], 5 if ours else None),
-                ratio(local, medians[name], 1.5 if ours else None),
+                ratio(ddp, medians[name]),
+                ratio(local, medians[name]),
             ]
         )
     header = ["Strategy", "Steps by seed", "Median time", "Over DDP in float16"]

@@ -79,5 +79,4 @@ def main() -> None:
                 ]
             )
     header = ["Stalls", "Strategy", "Time", "Ideal", "Speed-up"]
-    title = f"Emulated stragglers, {RANKS} thread ranks, {STEPS} steps"
-    table(title, [*header, "Ideal speed-up, 10,000 steps"], rows)
+    table("Stragglers", [*header, "Ideal speed-up, 10,000 steps"], rows)

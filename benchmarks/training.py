@@ -18,8 +18,7 @@ from benchmarks.harness import alternate, duration, ratio, table
 from benchmarks.workloads import STRATEGIES, trainer
 from tests.support import free_port
 
-# Steps a turn, and the target over PyTorch's fastest.
-MODELS = {"wide": (2, 1.3), "small": (60, 2.3), "transformer": (2, 1.05)}
+STEPS_A_TURN = {"wide": 2, "small": 60, "transformer": 2}
 IN_CPP = {
     "alone": "C++: forward and backward alone",
     "averaged": "C++: costep, bucket views",
@@ -34,26 +33,29 @@ def cpp_steps(child: subprocess.Popen[str], strategy: str, steps: int) -> None:
         raise RuntimeError("bench_training has failed")
 
 
-def report(name: str, seconds: dict[str, float]) -> None:
-    rows = []
-    for side in (STRATEGIES, IN_CPP):
-        alone = seconds[side["alone"]]
-        rows.append([side["alone"], duration(alone), "", ""])
-        for label in list(side.values())[1:]:
-            target = MODELS[name][1] if label == side["fused"] else None
-            overhead = f"{(seconds[label] - alone) * 1e3:.3g} ms"
-            speed = ratio(seconds[STRATEGIES["tuned"]], seconds[label], target)
-            rows.append([label, duration(seconds[label]), overhead, speed])
-    header = ["Strategy", "Step", "Above alone", "Over tuned DDP"]
-    table(f"Training step, {name}, two processes", header, rows)
+def report(seconds: dict[str, dict[str, float]]) -> None:
+    """Takes the seconds of a step, by model and strategy."""
+    peer = STRATEGIES["tuned"]
+    rows = [
+        [
+            label,
+            *(
+                f"{duration(t[label])}, {ratio(t[peer], t[label])}"
+                for t in seconds.values()
+            ),
+        ]
+        for label in (*STRATEGIES.values(), *IN_CPP.values())
+    ]
+    table("Training step, two processes", ["Strategy", *seconds], rows)
 
 
 def rank_main(ports: dict[str, int], rank: int) -> None:
     torch.set_num_threads(1)
     gloo = dist.new_group(backend="gloo")
     job = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    seconds = {}
     for name, port in ports.items():
-        steps = MODELS[name][0]
+        steps = STEPS_A_TURN[name]
         with subprocess.Popen(
             ["bench_training", name],
             env={**os.environ, **job, "MASTER_PORT": str(port)},
@@ -69,8 +71,9 @@ def rank_main(ports: dict[str, int], rank: int) -> None:
                 for strategy, label in IN_CPP.items()
             }
             turns = alternate(contenders, before=dist.barrier)
-        if rank == 0:
-            report(name, {label: t / steps for label, t in turns.items()})
+        seconds[name] = {label: t / steps for label, t in turns.items()}
+    if rank == 0:
+        report(seconds)
 
 
 def main() -> None:
@@ -79,5 +82,5 @@ def main() -> None:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**25)
     os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**31)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    ports = {name: free_port() for name in sys.argv[1:] or MODELS}
+    ports = {name: free_port() for name in sys.argv[1:] or STEPS_A_TURN}
     costep.spawn(partial(rank_main, ports), 2)

@@ -1,6 +1,6 @@
 """Installs costep as a user would, and trains outside the checkout.
 
-The programs are those of the README and the getting-started page. Builds lie
+The programs are those of the README and the tutorials. Builds lie
 two folders below their sources, as the development build does, so that ccache
 serves them all.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 from tests.docs import pages
 from tests.docs.pages import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "docs/getting-started.md"]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/tutorial-*.md")]
 BUILD = ["--no-build-isolation", "--no-index", "-Cbuild-dir=build/wheel"]
 
 
@@ -43,7 +43,7 @@ def require(condition: object, complaint: str) -> None:
 
 
 def blocks(language: str) -> list[str]:
-    found = [code for page in PAGES for code in pages.blocks(page, language)]
+    found = [code for page in PAGES for code in pages.programs(page, language)]
     require(found, f"the docs have no {language} block")
     return found
 
@@ -95,7 +95,7 @@ def check_cpp(
         run("cmake", "--build", "out", cwd=project, CCACHE_BASEDIR=str(scratch))
         require("python" not in needed_by(program), "it links to Python")
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        train(source, launcher, program, cwd=folder)
+        train(source, launcher, program, project / "train.cpp", cwd=folder)
 
 
 def needed_by(program: Path) -> str:

@@ -1,6 +1,5 @@
 """What the manual points to exists, and is public."""
 
-import json
 import re
 
 import pytest
@@ -45,7 +44,7 @@ def test_the_readme_leads_to_every_page():
         if (page := pending.pop()) not in reached:
             reached.add(page)
             pending += [file for file, _ in links(page) if file in PAGES]
-    assert set(ROOT.glob("docs/*.md")) - reached == set()
+    assert set(ROOT.glob("docs/**/*.md")) - reached == set()
 
 
 def test_pages_and_examples_include_only_public_headers():
@@ -62,15 +61,10 @@ def test_pages_and_examples_include_only_public_headers():
     assert private == []
 
 
-def test_the_plot_shows_the_current_tables():
-    records = json.loads(plot.RECORDS.read_text())
-    for name, sections in records.items():
-        assert plot.digest(sections) in (plot.DOCS / f"{name}.svg").read_text()
-    page = (plot.DOCS / "performance.md").read_text()
-    for rows in records["performance"].values():
-        for _, value, target in plot.shown(rows):
-            goal = f" (target {target:g}x" if target else ""
-            assert f" {value:.2f}x{goal}" in page
-    for rows in records["local-sgd"].values():
-        for _, mean, low, high in rows:
+def test_the_plots_show_the_current_figures():
+    for name, shown in plot.data().items():
+        assert plot.digest(shown) in (ROOT / f"docs/{name}.svg").read_text()
+    page = plot.PAGE.read_text()
+    for points in plot.data()["local-sgd"].values():
+        for _, mean, low, high in points:
             assert f"{mean:.2f}% ({low:.2f} to {high:.2f})" in page

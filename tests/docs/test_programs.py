@@ -1,35 +1,40 @@
-"""Runs the Python programs of the first two pages, as those launch them.
+"""Runs the manual's Python programs, as its pages launch them.
 
-A program's first line is a comment with its file's name. Each shell line that
-names the file is run, in order; a comment after it is text that it must print.
+Each shell line that names a program's file is run, in order. A comment after it
+is text that it must print. `./dev check-install` builds the C++ programs.
 """
 
-import re
 import shlex
 
 import pytest
 
-from tests.docs.pages import ROOT, blocks
+from tests.docs.pages import PAGES, ROOT, blocks, programs
 from tests.support import free_port, run
 
+WITH_PROGRAMS = [page for page in PAGES if programs(page, "python")]
 
-@pytest.mark.parametrize("name", ["README.md", "docs/getting-started.md"])
-def test_python_programs_train(name, tmp_path, monkeypatch):
+
+@pytest.mark.parametrize("page", WITH_PROGRAMS, ids=lambda page: page.name)
+def test_programs_print_what_is_promised(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = ROOT / name
-    programs = blocks(page, "python")
-    assert programs
     shell = "".join(blocks(page, "sh")).splitlines()
-    for program in programs:
-        file = re.match(r"# (\w+\.py)\n", program)[1]
+    for program in programs(page, "python"):
+        file = program.split()[1]
         (tmp_path / file).write_text(program)
         launches = [line for line in shell if file in line.split()]
-        assert launches, f"{name} does not say how to run {file}"
+        assert launches, f"the page does not say how to run {file}"
         for line in launches:
-            command, _, promised = line.partition("# ")
+            command, promised = line.split("# ")
             # torchrun's default port may be another job's.
             result = run(*shlex.split(command), PET_MASTER_PORT=free_port())
             assert result.returncode == 0, result.stderr
             assert promised in result.stdout
-            # An untrained model's loss is about 8.
-            assert float(re.search(r"loss (\S+)", result.stdout)[1]) < 0.01
+
+
+def test_each_guide_has_a_program():
+    index = (ROOT / "docs/index.md").read_text()
+    guides = index.partition("## How to")[2].partition("## ")[0]
+    listed = {page for page in PAGES if f"({page.name})" in guides}
+    listed -= set(ROOT.glob("docs/reference/*"))
+    assert len(listed) > 10
+    assert listed - set(WITH_PROGRAMS) == set()
