@@ -34,6 +34,8 @@ plugins:
           options:
             allow_inspection: false
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            extensions: [tools/manual/doctests.py]
+            filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
@@ -41,7 +43,7 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
   - Start: [install.md, tutorial-python.md, tutorial-cpp.md]
   - How to:
       - frameworks.md

@@ -31,7 +31,7 @@ class Job:
         self.store = str(self.folder / "store")
         self.options = {"snapshot_every": 4, "silence": 1} | options
 
-    def start(self, ranks, before=lambda index, group: None, build=None):
+    def start(self, ranks, before=lambda *_: None, build=None, steps=STEPS):
         """`before` runs ahead of each step."""
 
         def step(state, index, group):
@@ -47,7 +47,7 @@ class Job:
             building = build or (lambda _: elastic_job.build(self.mode))
             try:
                 state = costep.elastic.run(
-                    building, step, STEPS, **self.options
+                    building, step, steps, **self.options
                 )
             except SystemExit:
                 return
@@ -162,6 +162,64 @@ def a_long_step_is_no_silence():
         job.start(2, lambda i, group: time.sleep(2 * (i == group.rank() == 0)))
         assert job.wait() == []
         assert job.log == ""
+
+
+def a_long_step_outlasts_two_deaths():
+    def before(index, group):
+        if index == 10 and group.size() == 5:
+            job.kills(10, 0)(index, group)
+            if group.rank() == 1:
+                time.sleep(3)
+            elif group.rank() == 3:
+                time.sleep(1)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with new_job(silence=0.5) as job:
+        job.start(5, before)
+        assert job.wait() == [-9, -9]
+        job.assert_right(3)
+        assert "3 ranks at step 8" in job.log
+        assert "does not answer" not in job.log
+
+
+def other_arguments_are_refused():
+    with new_job() as job:
+        job.start(2, job.pauses(5))
+        job.wait_for("paused")
+        job.start(1, steps=STEPS - 5)
+        job.wait(lambda: processes.status(job.pids[2]))
+        job.once("go")
+        assert job.wait() == [1]
+        job.assert_right(2)
+        assert "has steps=30, min_ranks=1" in job.log
+
+
+def mistakes_are_reported_at_once():
+    with new_job() as job:
+        (job.folder / "file").touch()
+        job.options["directory"] = job.folder / "file/saved"
+        job.start(1, lambda *_: job.once("stepped"))
+        assert job.wait() == [1]
+        assert "CheckpointError" in job.log
+        assert job.once("stepped")
+    with new_job(patience=float("inf")) as job:
+        job.options["directory"] = job.folder / "saved"
+        job.start(1, steps=3e1)
+        job.wait()
+        job.assert_right(1)
+        job.store += "-again"
+        job.start(1, steps=8)
+        assert job.wait() == [1]
+        assert "steps is 8, but the checkpoint has taken 30" in job.log
+    with new_job() as job:
+        state = {}
+        job.start(
+            1,
+            lambda *_: state.update(best=1),
+            lambda _: state.update(elastic_job.build(job.mode)) or state,
+        )
+        assert job.wait() == [1]
+        assert "step has added 'best'" in job.log
 
 
 def a_second_death_during_recovery():

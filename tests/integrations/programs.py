@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -58,7 +59,7 @@ def with_accelerate(folder):
 
     from costep.integrations.accelerate import Accelerator
 
-    def train(kind, precision, epochs, resume=False, **options):
+    def train(kind, precision, epochs, resume=False, alone=False, **options):
         AcceleratorState._reset_state(reset_partial_state=True)
         accelerator = kind(
             cpu=True,
@@ -85,6 +86,10 @@ def with_accelerate(folder):
                     optimizer.step()
                     scheduler.step()
                     optimizer.zero_grad()
+            if alone and accelerator.is_main_process:
+                with pytest.warns(UserWarning, match="one rank's replica"):
+                    accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
             accelerator.save_state(folder)
             accelerator.wait_for_everyone()
         if kind is Accelerator and not options:
@@ -103,7 +108,7 @@ def with_accelerate(folder):
         assert_same(train(Accelerator, precision, 2), expected, precision)
     for way in (PostLocalSGD(3, 1, **ALONE), DiLoCo(3, **ALONE)):
         whole = train(Accelerator, None, 2, local_sgd=way)
-        train(Accelerator, None, 1, local_sgd=way)
+        train(Accelerator, None, 1, alone=True, local_sgd=way)
         assert_close(train(Accelerator, None, 1, True, local_sgd=way), whole)
         assert_alike(whole[0])
         assert not torch.allclose(whole[2], stock[None][2])

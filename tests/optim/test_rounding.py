@@ -278,3 +278,15 @@ def test_codes_of_another_parameter_are_refused():
         target = AdamW([torch.ones(9)], state_dtype=state_dtype)
         with pytest.raises(costep.UsageError, match="needs 13 bytes"):
             target.load_state_dict(source.state_dict())
+
+
+def test_pytorch_does_not_take_codes_for_numbers():
+    param = torch.nn.Parameter(torch.arange(600.0).sin())
+    param.grad = param.detach().cos()
+    ours = costep.optim.AdamW([param], fused=True, state_dtype=torch.int8)
+    ours.step()
+    theirs = torch.optim.AdamW([param], fused=True)
+    theirs.load_state_dict(ours.state_dict())
+    with pytest.raises(RuntimeError, match="must match"):
+        theirs.step()
+    assert param.isfinite().all()

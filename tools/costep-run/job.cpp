@@ -64,6 +64,7 @@ struct Verdict {
     std::ifstream file(path);
     for (std::string line; std::getline(file, line);) {
       std::istringstream words(line);
+      word.clear();
       words >> word;
       finishers = {std::istream_iterator<pid_t>(words), {}};
     }

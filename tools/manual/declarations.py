@@ -9,33 +9,41 @@ import tree_sitter_cpp
 from tree_sitter import Language, Node, Parser
 
 PARSER = Parser(Language(tree_sitter_cpp.language()))
+# A forward declaration, or a deduction guide.
+NO_NAME = re.compile(r"^(template <.*>\s+)?(class|struct) \w+;?$|^\w+\(")
 TYPES = ("class_specifier", "struct_specifier")
-# Each header of a folder is listed under the first of these that includes it.
-ORDER = "error version optim comm parallel averaging checkpoint elastic rpc"
+# The files whose declarations each public header brings, besides its own.
+CONTRACT = ["rules/rule.h", "rules/tensor_rule.h"]
+BRINGS = {
+    "optim": ["optim/*.h", "rules/*.h"],
+    **{
+        name: [f"{name}/*.h"]
+        for name in [
+            "comm",
+            "parallel",
+            "averaging",
+            "checkpoint",
+            "elastic",
+            "rpc",
+        ]
+    },
+    "error": ["base_error.h"],
+    "custom_rule": CONTRACT,
+    **{name: [] for name in ("sync_batch_norm", "torch_adapter", "nccl")},
+}
 
 
 def reference(include: Path) -> str:
-    first = [include / f"costep/{name}.h" for name in ORDER.split()]
-    public = dict.fromkeys([*first, *sorted(include.glob("costep/*.h"))])
-    seen, parts = set(public), []
-    for header in public:
-        entries = [
-            entry
-            for file in (header, *_included(header, include, seen))
-            for entry in _entries(_parse(file), "")
-        ]
-        if entries:
-            parts += [f"## `costep/{header.name}`", *entries]
+    folder, parts = include / "costep", []
+    apart = {folder / name for name in (*CONTRACT, "rules/moments.h")}
+    for name, patterns in BRINGS.items():
+        files = [folder / f"{name}.h"]
+        for pattern in patterns:
+            found = set(folder.glob(pattern))
+            files += sorted(found - apart if "*" in pattern else found)
+        parts.append(f"## `costep/{name}.h`")
+        parts += [e for file in files for e in _entries(_parse(file), "")]
     return "\n\n".join(parts)
-
-
-def _included(file: Path, include: Path, seen: set[Path]) -> Iterator[Path]:
-    for name in re.findall(r'#include "(.+)"', file.read_text()):
-        if (other := include / name) not in seen and other.exists():
-            seen.add(other)
-            if "detail" not in other.parts:
-                yield other
-            yield from _included(other, include, seen)
 
 
 def _parse(file: Path) -> Node:
@@ -48,10 +56,12 @@ def _entries(scope: Node, namespace: str) -> Iterator[str]:
     for comment, nodes in _paragraphs(scope):
         if nodes[0].type == "namespace_definition":
             name = nodes[0].child_by_field_name("name").text.decode()
-            if "detail" not in name:
+            if "detail" not in name and f"{namespace}{name}".startswith(
+                "costep"
+            ):
                 body = nodes[0].child_by_field_name("body")
                 yield from _entries(body, f"{namespace}{name}::")
-        elif comment:
+        elif comment or not NO_NAME.search(nodes[0].text.decode()):
             inner = namespace.removeprefix("costep::")
             names = dict.fromkeys(f"`{inner}{_name(n)}`" for n in nodes)
             code = "\n".join(map(_outline, nodes))
@@ -62,9 +72,13 @@ def _paragraphs(scope: Node) -> Iterator[tuple[str, list[Node]]]:
     lines: list[str] = []
     nodes: list[Node] = []
     for node in scope.named_children:
+        if node.type.startswith("preproc"):
+            continue
         is_comment = node.type == "comment"
         if nodes and (
-            is_comment or node.start_point.row > nodes[-1].end_point.row + 1
+            is_comment
+            or node.start_point.row > nodes[-1].end_point.row + 1
+            or "namespace_definition" in (node.type, nodes[0].type)
         ):
             yield "\n".join(lines), nodes
             lines, nodes = [], []

@@ -171,7 +171,7 @@ def run(request: Request) -> Report:
     counts: Counter[str] = Counter(jobs=len(seeds))
     before = set(os.listdir("/dev/shm"))
     failures = [text for seed in seeds for text in run_job(seed, counts)]
-    failures += [
-        f"{name} is left" for name in {*os.listdir("/dev/shm")} - before
-    ]
+    # LLVM's OpenMP leaves a mark for each process that is killed.
+    left = {*os.listdir("/dev/shm")} - before
+    failures += [f"{n} is left" for n in left if not n.startswith("__KMP_")]
     return Report([("what", "count"), *counts.items()], failures)

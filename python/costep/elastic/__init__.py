@@ -1,6 +1,7 @@
 """Training that goes on when a rank dies or joins."""
 
 import gc
+import numbers
 import os
 import sys
 from collections.abc import Callable, MutableMapping
@@ -58,8 +59,8 @@ def run(
         min_ranks: With fewer, the job waits for more.
         directory: Where checkpoints go. The job starts from the one that is
             there, and goes back to it if too many ranks are lost at once.
-        save_every: The time between two checkpoints. There is also one at the
-            end.
+        save_every: The time between two checkpoints. There are also ones at
+            the start and at the end.
         snapshot_every: The steps between two snapshots. By default they take 3%
             of the time.
         copies: How many ranks hold each part of a snapshot, at least.
@@ -80,23 +81,31 @@ def run(
         raise UsageError(
             f'the back end must be "costep" for the CPU, but is "{backend}"'
         )
-    program = _Program(build, step, backend, _span(timeout))
+    if not isinstance(store, dist.Store | None):
+        raise UsageError(
+            "store must be a torch.distributed.Store; put HOST:PORT in COSTEP_STORE"
+        )
+    program = _Program(build, step, backend, _span("timeout", timeout))
     program.drop()
     _import_what_steps_need()
     if not _checkpoint.run_elastic(
         program,
-        steps,
-        min_ranks,
+        _whole("steps", steps),
+        _whole("min_ranks", min_ranks),
         None if directory is None else os.fsencode(directory),
-        _span(save_every),
-        snapshot_every,
-        copies,
-        _span(silence),
-        _span(patience),
-        _span(timeout),
+        _span("save_every", save_every),
+        snapshot_every and _whole("snapshot_every", snapshot_every),
+        _whole("copies", copies),
+        _span("silence", silence),
+        _span("patience", patience),
+        _span("timeout", timeout),
         store,
     ):
-        print("costep: the job is complete without this rank", file=sys.stderr)
+        print(
+            "costep: the job is complete without this rank; a new job needs "
+            "a new store",
+            file=sys.stderr,
+        )
         raise SystemExit(0)
     state: _State = program.state
     return state
@@ -156,12 +165,20 @@ class _Program:
         _backend.init_over(group, self._backend, self._timeout)
         _Program.last_group = _groups.process_group(None)
         self.state = self._build(self.last_group)
+        if not isinstance(self.state, MutableMapping):
+            raise UsageError("build must return a dict of checkpoint entries")
+        self._names = set(self.state)
 
     def entries(self) -> list[tuple[str, _checkpoint.Part]]:
         return state_parts(self.state)
 
     def step(self, index: int) -> None:
         self._step(self.state, index, self.last_group)
+        if added := self.state.keys() - self._names:
+            raise UsageError(
+                f"step has added {added.pop()!r} to the state, which a recovery "
+                "would lose; let build return it too, with a first value"
+            )
 
     def drop(self) -> None:
         had_state = self.state is not None
@@ -173,8 +190,18 @@ class _Program:
             gc.collect()  # wrappers and optimizers are in cycles
 
 
-def _span(time: _Time) -> timedelta:
-    return time if isinstance(time, timedelta) else timedelta(seconds=time)
+def _span(name: str, time: _Time) -> timedelta:
+    if isinstance(time, timedelta):
+        return time
+    if not isinstance(time, numbers.Real) or not time >= 0:
+        raise UsageError(f"{name} must be seconds or a timedelta, not {time!r}")
+    return timedelta(seconds=min(float(time), 1e9))  # which serves for infinity
+
+
+def _whole(name: str, count: Any) -> int:
+    if not isinstance(count, numbers.Real) or count % 1 != 0:
+        raise UsageError(f"{name} must be a whole number, not {count!r}")
+    return int(float(count))
 
 
 def _import_what_steps_need() -> None:

@@ -109,5 +109,8 @@ class Pairing:
                 optimizer.synchronize()
                 self._averaged_at[optimizer] = optimizer.averager.step
 
+    def is_synchronized(self) -> bool:
+        return all(o.averager.step == at for o, at in self._averaged_at.items())
+
     def clear(self) -> None:
         self._averaged_at.clear()

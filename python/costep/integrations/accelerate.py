@@ -1,5 +1,6 @@
 """An Accelerator for Hugging Face Accelerate."""
 
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -34,8 +35,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     `prepare` turns each of PyTorch's optimizers into its twin, in place. Under
     FSDP2 only that happens, and under DeepSpeed or Megatron nothing does.
 
-    With `local_sgd`, the replicas are also averaged in `wait_for_everyone`,
-    `save_state` and `end_training`. Call `synchronize` before an evaluation.
+    With `local_sgd`, the replicas are also averaged in `wait_for_everyone` and
+    `end_training`. Before an evaluation or a save, every rank calls one of those
+    or `synchronize`.
     """
 
     def __init__(
@@ -139,8 +141,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().wait_for_everyone()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        self.synchronize()
+        self._before_saving()
         return super().save_state(*args, **kwargs)
+
+    def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_saving()
+        return super().get_state_dict(*args, **kwargs)
+
+    def _before_saving(self) -> None:
+        # Many programs save on one rank alone, so an averaging could hang.
+        if not self._pairing.is_synchronized():
+            warnings.warn(
+                "this saves one rank's replica; for the average of all, let every "
+                "rank call accelerator.synchronize() first",
+                stacklevel=3,
+            )
 
     def end_training(self) -> None:
         self.synchronize()

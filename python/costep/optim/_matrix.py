@@ -110,6 +110,7 @@ def muon_groups(
         exclude: Modules and parameters that go to AdamW too. By default it is
             what `model.get_output_embeddings()` returns, or else the last
             `nn.Linear`.
+            Also name any table that is a bare parameter.
         filters: Gives Muon the weights of convolutions, flattened.
         experts: Gives Muon other parameters of three dimensions, as stacks.
 

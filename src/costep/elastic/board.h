@@ -4,6 +4,7 @@
 // numbered list of members, which train together until it ends. To *claim* a
 // key is to set it unless it has a value, so all ranks learn the same one.
 //
+//   terms              claimed: the arguments that all ranks must share
 //   epoch/N            claimed: the members of epoch N
 //   end/N              claimed: why it has ended
 //   present/N/TOKEN    a member's answer to that end

@@ -36,7 +36,21 @@ void check(std::int64_t steps, const Options& options) {
   costep::detail::resolve(options.group);
 }
 
-/// Tells costep-run that no rank needs replacing any more.
+/// Refuses a rank that would not end or save with the others.
+void share_terms(const Board& board, std::int64_t steps,
+                 const Options& options) {
+  const std::string own =
+      c10::str("steps=", steps, ", min_ranks=", options.min_ranks,
+               ", copies=", options.copies,
+               options.directory ? " and a" : " and no", " directory");
+  if (const std::string first = board.claim("terms", own).text();
+      first != own) {
+    refuse("elastic::run: the job in this store has ", first,
+           ", but this rank has ", own);
+  }
+}
+
+/// Tells costep-run how the job has ended, or with nothing that one runs.
 void tell_launcher(const std::string& verdict) {
   if (const std::string path = costep::detail::variable("COSTEP_VERDICT");
       !path.empty()) {
@@ -60,11 +74,14 @@ class Rank {
       : program_(program),
         options_(options),
         roster_(options),
-        training_(program, steps, options, roster_) {}
+        training_(program, steps, options, roster_) {
+    share_terms(roster_.board(), steps, options);
+  }
 
   /// Returns whether the job is done.
   bool serve_epoch() {
     const Epoch& epoch = roster_.enter();
+    tell_launcher("");
     if (epoch.has_lost || training_.furthest() > failed_at_) {
       attempts_ = 0;
     }

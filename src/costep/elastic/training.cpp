@@ -77,7 +77,8 @@ void Training::resume(const Epoch& epoch, const Group& group) {
   const char* source = "";
   if (!snapshots_.restore(make_state, saved, comm)) {
     index_ = 0;
-    source = reached_ > 0 ? ", since no snapshot has survived" : "";
+    source = reached_ > 0 || epoch.has_lost ? ", since no snapshot has survived"
+                                            : "";
     if (saved >= 0) {
       parts::load(make_state, options_.directory.value(), comm);
       source = ", from the checkpoint";
@@ -88,12 +89,20 @@ void Training::resume(const Epoch& epoch, const Group& group) {
           "build(), or give the job a directory");
     }
   }
+  if (index_ > steps_) {
+    costep::detail::refuse("elastic::run: steps is ", steps_,
+                           ", but the checkpoint has taken ", index_);
+  }
+  if (saved < 0) {  // an early save shows whether the directory can be written
+    saved_at_ = Clock::now() - options_.save_every;
+  }
   const std::int64_t repeated = std::max<std::int64_t>(reached_ - index_, 0);
   if (comm.leads() && (epoch.number > 1 || index_ > 0)) {
     costep::detail::log_line(c10::str(
         epoch.number > 1 ? epoch.news + "; " : "", "training goes on with ",
         counted(group.size(), "rank"), " at step ", index_, source,
-        ", and repeats ", counted(repeated, "step")));
+        // Newcomers alone do not know how far the job had come.
+        reached_ > 0 ? ", and repeats " + counted(repeated, "step") : ""));
   }
   reached_ = index_;
 }

@@ -11,7 +11,8 @@ namespace costep::elastic::detail {
 
 /// A thread that stands for a member during one epoch, however long a step is.
 /// It replies to probes, probes the next rank while no step ends, and answers
-/// the epoch's end. It then sounds the alarm, which ends the group's waits.
+/// the epoch's end. It then sounds the alarm, which ends the group's waits. If
+/// the member is still in its step, it stands for it in later epochs too.
 class Watch {
  public:
   Watch(const Board& board, Epoch epoch, const Member& self,
@@ -30,8 +31,8 @@ class Watch {
   /// This rank has the job's state.
   void note_state() { is_new_ = false; }
 
-  /// Ends the thread and the epoch, and returns the ending that counts. If this
-  /// rank `stays`, it asks for a place in the next.
+  /// Ends the epoch, and returns the ending that counts. If this rank `stays`,
+  /// it asks for a place in the next.
   Ending end(const Board& board, const Ending& ending, bool stays);
 
  private:
@@ -40,10 +41,12 @@ class Watch {
 
     std::atomic<bool> has_sounded = false;
     std::string reason;  // written before the flag
+    std::once_flag once;
   };
 
   void run(const Board& board, Milliseconds silence);
-  void answer(const Board& board, const Ending& ending, bool stays) const;
+  void answer(const Board& board, const Epoch& epoch, const Ending& ending,
+              bool stays) const;
   void stop();
 
   const Epoch epoch_;

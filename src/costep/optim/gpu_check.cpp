@@ -81,6 +81,9 @@ void check_family(ParamGroup group, at::ScalarType dtype, c10::Device device) {
       check_family(group, dtype, device);
       verdict->second = true;
     }
+  } catch (const c10::OutOfMemoryError&) {
+    verdicts.erase(verdict);  // which says nothing about the kernels
+    throw;
   } catch (const std::exception& error) {
     const std::string why = error.what();
     log_line(c10::str("the kernels of ", rule.name, " for ", dtype, " on ",

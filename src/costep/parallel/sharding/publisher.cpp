@@ -96,6 +96,9 @@ void Publisher::all_gather(std::span<Shard* const> shards) {
   copy(plan.places[0], plan.runs[0]);
   channel_.all_gather(plan.rows, plan.rows[channel_.rank()]);
   copy(plan.runs[1], plan.places[1]);
+  if (std::ranges::any_of(shards, &Shard::is_temporary)) {
+    plan = {};  // which would keep a temporary copy alive
+  }
 }
 
 void Publisher::publish(std::span<Shard* const> shards) {

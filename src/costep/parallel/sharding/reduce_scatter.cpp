@@ -42,7 +42,12 @@ ReduceScatter::ReduceScatter(std::shared_ptr<Bucket> bucket,
     runs_.push_back(
         received_.narrow(0, offset, shard->elements_of(channel.rank())));
     offset += room_for(runs_.back().numel(), *bucket_);
-    parts_.push_back(shard->runs_of(bucket_->members[parts_.size()].view));
+    const at::Tensor& view = bucket_->members[parts_.size()].view;
+    const at::Tensor ordered = shard->laid_out(view);
+    if (!ordered.is_same(view)) {
+      reordered_.emplace_back(ordered, view);
+    }
+    parts_.push_back(shard->runs_of(ordered));
   }
 }
 
@@ -75,6 +80,9 @@ void ReduceScatter::pack_in(const at::Tensor& bytes) {
 }
 
 void ReduceScatter::run(const Group& channel, double weight) const {
+  for (const auto& [ordered, view] : reordered_) {
+    ordered.copy_(view);
+  }
   if (packs_) {
     run_packed(channel);
   } else {

@@ -44,6 +44,10 @@ class ReduceScatter {
   std::vector<at::Tensor> runs_;
   bool packs_;
 
+  // For each member that lies in another order than its shard: a copy in that
+  // order, and the member.
+  std::vector<std::pair<at::Tensor, at::Tensor>> reordered_;
+
   // Views, which are made once.
   std::vector<std::vector<at::Tensor>> parts_;  // of each member, by rank
   at::Tensor sent_;

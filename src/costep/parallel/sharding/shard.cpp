@@ -139,7 +139,7 @@ void Shard::close() {
   const at::Tensor& param = trainable.param;
   if (!weights.is_alias_of(param)) {
     param.variable_data().copy_(weights);
-    if (weights.nbytes() == weights.storage().nbytes()) {  // not in a bucket
+    if (is_temporary()) {
       weights.reset();
       own.reset();
     }

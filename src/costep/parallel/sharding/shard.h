@@ -70,6 +70,12 @@ struct Shard {
   /// Gives the parameter `weights`, and tells autograd that it has changed.
   void close();
 
+  /// Whether `weights` are a copy that close() drops.
+  bool is_temporary() const {
+    return !weights.is_alias_of(trainable.param) &&
+           weights.nbytes() == weights.storage().nbytes();
+  }
+
   /// Replaces each whole tensor of `state` by a copy of the rank's run. With
   /// `all` it copies the rest too, so that nothing that was lent changes.
   void cut(ParamState& state, int rank, bool all = false) const;
