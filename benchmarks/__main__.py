@@ -1,6 +1,6 @@
 """Runs one benchmark, or all: `./dev bench [--record] [NAME] [ARGS]`.
 
-With --record, the tables go into docs/performance.md, and its plots are redrawn.
+With --record, tables go into docs/performance.md, whose plots are redrawn.
 """
 
 import os

@@ -66,7 +66,7 @@ def divided(tracks: Sequence[Any], params: Sequence[Any]) -> list[Any]:
         fits = value.shape == local(param).shape
         return divided_like(param, value) if fits else value
 
-    return _mapped(wrap, tracks, params)
+    return list(_mapped(wrap, tracks, params))
 
 
 def undivided(tracks: Sequence[Any], params: Sequence[Any]) -> list[Any]:

@@ -71,7 +71,7 @@ class SyncBatchNorm(BatchNorm):
     def convert_sync_batchnorm(
         cls, module: nn.Module, process_group: dist.ProcessGroup | None = None
     ) -> nn.Module:
-        """Replace each batch normalisation in `module`, and keep its tensors."""
+        """Replace each batch normalisation in `module`, keeping its tensors."""
         if not isinstance(module, BatchNorm):
             for name, child in module.named_children():
                 converted = cls.convert_sync_batchnorm(child, process_group)

@@ -34,9 +34,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     It raises if the ranks' weights come to differ. `check_replicas=False` is
     for scripts that part them on purpose.
 
-    `static_graph` matters only under NCCL, if backward makes collective calls of
-    its own. It promises that all ranks run the same graph. Without it, gradients
-    are then sent after backward, lest ranks launch calls in different orders.
+    `static_graph` matters only under NCCL, if backward makes collective calls
+    of its own. It promises that all ranks run the same graph. Without it,
+    gradients are then sent after backward, so that ranks cannot launch calls
+    in different orders.
 
     >>> import costep
     >>> def train(rank):

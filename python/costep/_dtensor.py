@@ -63,7 +63,7 @@ def cut_like(model: Any, whole: torch.Tensor) -> torch.Tensor:
 def local_part(
     tensor: Any,
 ) -> tuple[torch.Tensor, list[tuple[Any, ...]], str] | None:
-    """The shard, its boxes and its owners, as in checkpoint/io/distributed.h."""
+    """The shard, its boxes and owners, as in checkpoint/io/distributed.h."""
     if not is_dtensor(tensor):
         return None
     mesh, dims = tensor.device_mesh, sharded_dims(tensor)

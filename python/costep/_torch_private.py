@@ -4,8 +4,8 @@ A new PyTorch may move any of them. tests/test_private_names.py looks each one
 up, and refuses a use elsewhere in the package.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ DispatchKey = torch._C.DispatchKey
 Future = torch._C.Future
 FIRST_BUCKET_BYTES = dist._DEFAULT_FIRST_BUCKET_BYTES
 dispatch_keys = torch._C._dispatch_keys
+make_subclass = torch.Tensor._make_subclass
 foreach_mul_ = torch._foreach_mul_
 default_store = c10d._get_default_store
 resolve_process_group = c10d._resolve_process_group
@@ -37,13 +38,24 @@ ATTACH_RECORDER = "_maybe_attach_flight_recorder"
 
 def disable_dynamo(function: _F) -> _F:
     """Unlike torch.compiler.disable, imports the compiler only when called."""
-    disabled: _F = torch._disable_dynamo(function)
-    return disabled
+    return cast(_F, torch._disable_dynamo(function))
 
 
 def built_accelerator() -> str:
     """The type of device that PyTorch was built for, present or not."""
     return torch._C._get_accelerator().type
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def replace_state_maker(function: _F) -> _F:
+    """Swaps what gives an optimizer its first state, and returns the old."""
+    from torch.distributed.checkpoint import state_dict  # slow to import
+
+    old, state_dict._init_optim_state = state_dict._init_optim_state, function
+    return cast(_F, old)
 
 
 def global_step_hooks() -> set[object]:
@@ -61,7 +73,7 @@ def count_process_groups() -> int:
 
 def count_nccl_launches() -> int:
     """Changes whenever this rank calls one of PyTorch's groups through NCCL."""
-    backends = (
+    backends: Iterator[Any] = (
         group._get_backend(device)
         for group in list(c10d._world.pg_map)
         for device in group._device_types

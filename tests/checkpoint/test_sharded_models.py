@@ -224,7 +224,7 @@ def test_the_stages_of_a_pipeline_save_one_model(tmp_path):
     assert_close(saved["model"], dict(model.state_dict()))
     assert_close(saved["optimizer"]["state"], optimizer.state_dict()["state"])
 
-    with pytest.raises(checkpoint.CheckpointError, match="'3.bias'.*any rank"):
+    with pytest.raises(checkpoint.CheckpointError, match=r"'3.bias'.*any rank"):
         costep.spawn(partial(work, ["0", "2"], 9), 2, threads=True)
 
 

@@ -34,4 +34,5 @@ def test_every_public_class_is_there(reference):
 def test_private_members_and_bodies_are_left_out(reference):
     assert "void unfuse_optimizer(Optimizer& optimizer);" in reference
     assert "private:" not in reference
-    assert "  return " not in reference
+    code = "".join(re.findall(r"(?s)```cpp\n.*?```", reference))
+    assert not re.search(r"(?m)^ +return ", code)

@@ -43,8 +43,8 @@ def run(
     A job with failures ends with the weights of one without, apart from
     rounding, if each step depends only on the state and its index. Any
     exception but a `CommError` ends the job on every rank. `KeyboardInterrupt`
-    and `SystemExit` end this rank alone, and a rank that comes after the job has
-    been completed exits.
+    and `SystemExit` end this rank alone, and a rank that comes after the job
+    has been completed exits.
 
     It makes the default process group, anew for each set of ranks, and leaves
     the last one. Times are seconds, or a `timedelta`.
@@ -83,7 +83,7 @@ def run(
         )
     if not isinstance(store, dist.Store | None):
         raise UsageError(
-            "store must be a torch.distributed.Store; put HOST:PORT in COSTEP_STORE"
+            "store must be a c10d Store; put HOST:PORT in COSTEP_STORE"
         )
     program = _Program(build, step, backend, _span("timeout", timeout))
     program.drop()
@@ -176,8 +176,8 @@ class _Program:
         self._step(self.state, index, self.last_group)
         if added := self.state.keys() - self._names:
             raise UsageError(
-                f"step has added {added.pop()!r} to the state, which a recovery "
-                "would lose; let build return it too, with a first value"
+                f"step has added {added.pop()!r} to the state, which a "
+                "recovery would lose; let build return it too"
             )
 
     def drop(self) -> None:

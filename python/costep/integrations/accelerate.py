@@ -36,8 +36,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     FSDP2 only that happens, and under DeepSpeed or Megatron nothing does.
 
     With `local_sgd`, the replicas are also averaged in `wait_for_everyone` and
-    `end_training`. Before an evaluation or a save, every rank calls one of those
-    or `synchronize`.
+    `end_training`. Before an evaluation or a save, every rank calls one of
+    those or `synchronize`.
     """
 
     def __init__(
@@ -152,8 +152,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         # Many programs save on one rank alone, so an averaging could hang.
         if not self._pairing.is_synchronized():
             warnings.warn(
-                "this saves one rank's replica; for the average of all, let every "
-                "rank call accelerator.synchronize() first",
+                "this saves one rank's replica; for the average of all, let "
+                "every rank call accelerator.synchronize() first",
                 stacklevel=3,
             )
 
@@ -178,8 +178,7 @@ def _group_of(backend: str, timeout: timedelta | None) -> dist.ProcessGroup:
     counts = [0] * world.size()
     dist.all_gather_object(counts, count_process_groups())
     if max(counts) > 1:
-        group: dist.ProcessGroup = dist.new_group(None, timeout, backend)
-        return group
+        return _groups.process_group(dist.new_group(None, timeout, backend))
     store = dist.PrefixStore("costep-world", world.get_group_store())
     rank, size = world.rank(), world.size()
     dist.destroy_process_group()

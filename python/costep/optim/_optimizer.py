@@ -8,12 +8,11 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
-from torch.autograd import profiler
 from torch.optim.optimizer import ParamsT, StateDict
 
 from costep import _optim
 from costep._errors import UsageError
-from costep._torch_private import disable_dynamo
+from costep._torch_private import disable_dynamo, is_profiling
 from costep.optim import _shards
 from costep.optim._loading import EXTRAS, Restored, restore
 from costep.optim._own_parts import AddUp, norm_across_ranks
@@ -81,7 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         @wraps(func)
         def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> _Loss:
             if (
-                profiler._is_profiler_enabled
+                is_profiling()
                 or self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks
                 or others_look_on()

@@ -25,7 +25,7 @@ _Kind = tuple[dist.ProcessGroup, ...]
 
 
 def can_step(optimizer: Any) -> bool:
-    """Whether there are DTensors, and each update needs no more than a shard."""
+    """Whether there are DTensors, and each update needs only a shard."""
     groups = optimizer.param_groups
     return any(is_dtensor(p) for g in groups for p in g["params"]) and not any(
         group.get("rule", optimizer._rule) in ("Muon", "Adafactor")

@@ -10,13 +10,12 @@ from functools import cache
 
 import torch
 
+from costep._torch_private import replace_state_maker
+
 
 @cache
 def spare_our_optimizers() -> None:
     """From now on, an optimizer's `_create_state` stands in for that step."""
-    from torch.distributed.checkpoint import state_dict  # slow to import
-
-    by_a_step = state_dict._init_optim_state
 
     def initialize(optim: torch.optim.Optimizer) -> None:
         if hasattr(optim, "_create_state"):
@@ -24,4 +23,4 @@ def spare_our_optimizers() -> None:
         else:
             by_a_step(optim)
 
-    state_dict._init_optim_state = initialize
+    by_a_step = replace_state_maker(initialize)

@@ -1,6 +1,6 @@
 """ZeroRedundancyOptimizer over a class that costep has no rule for."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,6 @@ from costep import _groups, _parallel
 from costep._errors import UsageError
 from costep.optim._loading import check_group_sizes
 from costep.optim._optimizer import params_of
-
-if TYPE_CHECKING:
-    from costep.optim._zero import ZeroRedundancyOptimizer as Zero
 
 _Group = dict[str, Any]
 
@@ -29,7 +26,7 @@ def _options(group: _Group) -> _Group:
 class ByTensor:
     """Any optimizer, over the whole tensors that this rank owns."""
 
-    def __init__(self, zero: "Zero", optimizer_class: Any) -> None:
+    def __init__(self, zero: Any, optimizer_class: Any) -> None:
         if any(group.get("max_grad_norm") for group in zero.param_groups):
             raise UsageError(
                 f"{optimizer_class.__qualname__} is divided by whole tensors, "

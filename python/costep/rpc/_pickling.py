@@ -8,7 +8,7 @@ import torch
 
 from costep import _rpc
 from costep._errors import UsageError
-from costep._torch_private import DispatchKey, dispatch_keys
+from costep._torch_private import DispatchKey, dispatch_keys, make_subclass
 from costep.rpc._rref import RRef, wrap_reference
 
 
@@ -24,7 +24,7 @@ def _rref(index: int) -> RRef[Any]:
 def _subclass(index: int, cls: type[torch.Tensor]) -> torch.Tensor:
     tensor = _rpc.attached_tensor(index)
     if tensor.is_leaf:
-        return torch.Tensor._make_subclass(cls, tensor, tensor.requires_grad)
+        return make_subclass(cls, tensor, tensor.requires_grad)
     # It leads back to the sender's graph, and a Parameter must be a leaf.
     if issubclass(cls, torch.nn.Parameter):
         return tensor

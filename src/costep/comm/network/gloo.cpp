@@ -40,6 +40,8 @@ class Store {
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <csignal>
+#include <future>
+#include <thread>
 
 #include "costep/base/environment.h"
 #include "costep/comm/group_state.h"
@@ -53,26 +55,52 @@ namespace {
 /// The store through which Gloo connects. Each rank sets one key there, and
 /// then asks for every other rank's, which would be N squared requests. So to
 /// set a key exchanges it with all ranks, and the answers are then in memory.
+///
+/// Gloo connects on a thread of its own, and the caller makes the exchanges.
 class AddressBook final : public c10d::HashStore {
  public:
-  using Exchange = std::function<std::vector<std::string>(const std::string&)>;
-
-  Exchange exchange;         ///< while connecting
-  std::exception_ptr error;  ///< which Gloo would reword
+  using Entries = std::vector<std::string>;
 
   void set(const std::string& key,
-           const std::vector<std::uint8_t>& value) override try {
-    const std::string own =
-        key + '\n' + std::string(value.begin(), value.end());
+           const std::vector<std::uint8_t>& value) override {
     for (const std::string& entry :
-         exchange ? exchange(own) : std::vector{own}) {
+         ask(key + '\n' + std::string(value.begin(), value.end())).get()) {
       const auto end = std::ranges::find(entry, '\n');
       HashStore::set({entry.begin(), end}, {end + 1, entry.end()});
     }
-  } catch (...) {
-    error = std::current_exception();
-    throw;
   }
+
+  /// Answers Gloo's request, if there is one.
+  void serve(const std::function<Entries(const std::string&)>& exchange) {
+    const std::scoped_lock lock(guard_);
+    if (auto request = std::exchange(request_, {})) {
+      request->second.set_value(exchange(request->first));
+    }
+  }
+
+  /// Fails an open request. Later keys stay on this rank.
+  void close() {
+    const std::scoped_lock lock(guard_);
+    is_closed_ = true;
+    request_.reset();
+  }
+
+ private:
+  std::future<Entries> ask(const std::string& own) {
+    const std::scoped_lock lock(guard_);
+    std::promise<Entries> answer;
+    std::future<Entries> future = answer.get_future();
+    if (is_closed_) {
+      answer.set_value({own});
+    } else {
+      request_.emplace(own, std::move(answer));
+    }
+    return future;
+  }
+
+  std::mutex guard_;
+  std::optional<std::pair<std::string, std::promise<Entries>>> request_;
+  bool is_closed_ = false;
 };
 
 /// Gloo writes to its sockets from any thread, and without MSG_NOSIGNAL. So a
@@ -88,8 +116,37 @@ void survive_broken_pipes() {
   }
 }
 
+using Gloo = c10d::ProcessGroupGloo;
+
+/// The ranks are all here, so a short timeout is no reason to fail a connection
+/// that is merely slow. Each call brings its own.
+constexpr std::chrono::seconds kLeastPatience(30);
+
+c10::intrusive_ptr<Gloo> make_gloo(const c10::intrusive_ptr<AddressBook>& book,
+                                   int rank, int size,
+                                   const std::string& address,
+                                   std::chrono::milliseconds timeout) try {
+  const auto options =
+      Gloo::Options::create(std::clamp<std::chrono::milliseconds>(
+          c10d_timeout(timeout), kLeastPatience, std::chrono::minutes(5)));
+  // One device, so that closing one context closes all connections.
+  const std::string names = variable("GLOO_SOCKET_IFNAME");
+  options->devices = {names.empty() ? Gloo::createDeviceForHostname(address)
+                                    : Gloo::createDeviceForInterface(
+                                          names.substr(0, names.find(',')))};
+  options->threads = 1;
+  return c10::make_intrusive<Gloo>(book, rank, size, options);
+} catch (const std::exception&) {
+  throw CommError(c10::str("rank ", rank, " cannot connect through Gloo from ",
+                           address,
+                           " (GLOO_SOCKET_IFNAME picks another interface): ",
+                           first_line_of(std::current_exception())));
+}
+
 }  // namespace
 
+// Gloo waits for a dead peer several times as long as its timeout, and cannot
+// be interrupted. So it connects on a thread that can be left behind.
 std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              int size,
                                              const std::string& address,
@@ -97,38 +154,39 @@ std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              Deadline& deadline) {
   survive_broken_pipes();
   const auto book = c10::make_intrusive<AddressBook>();
-  book->exchange = [&, round = 0](const std::string& own) mutable {
-    return store.exchange(std::to_string(round++), rank, size, own, deadline);
-  };
-  using Gloo = c10d::ProcessGroupGloo;
+  std::packaged_task<c10::intrusive_ptr<Gloo>()> task(
+      [=] { return make_gloo(book, rank, size, address, timeout); });
+  auto gloo = task.get_future();
+  std::thread thread(std::move(task));
+  try {
+    int round = 0;
+    while (gloo.wait_for(std::chrono::milliseconds(1)) !=
+           std::future_status::ready) {
+      book->serve([&](const std::string& own) {
+        return store.exchange(std::to_string(round++), rank, size, own,
+                              deadline);
+      });
+      try {
+        deadline.expired();  // for the interrupt; Gloo has its own limit
+      } catch (const CommError&) {
+        // A peer may have connected, and left since.
+        if (gloo.wait_for(std::chrono::milliseconds(200)) !=
+            std::future_status::ready) {
+          throw;
+        }
+      }
+    }
+  } catch (...) {
+    book->close();
+    thread.detach();
+    throw;
+  }
+  book->close();
+  thread.join();
   const auto group =
       c10::make_intrusive<c10d::ProcessGroup>(store.unwrap(), rank, size);
-  try {
-    // The ranks are all here, but a short timeout is no reason to fail a
-    // connection that is merely slow. Each call brings its own.
-    const auto limit = std::clamp<std::chrono::milliseconds>(
-        c10d_timeout(timeout), std::chrono::seconds(30),
-        std::chrono::minutes(5));
-    const auto options = Gloo::Options::create(limit);
-    // One device, so that closing one context closes all connections.
-    const std::string names = variable("GLOO_SOCKET_IFNAME");
-    options->devices = {names.empty() ? Gloo::createDeviceForHostname(address)
-                                      : Gloo::createDeviceForInterface(
-                                            names.substr(0, names.find(',')))};
-    options->threads = 1;
-    group->setBackend(at::kCPU, c10d::ProcessGroup::GLOO,
-                      c10::make_intrusive<Gloo>(book, rank, size, options));
-    group->setDefaultBackend(c10d::ProcessGroup::GLOO);
-    book->exchange = nullptr;
-  } catch (const std::exception&) {
-    if (book->error) {
-      std::rethrow_exception(book->error);
-    }
-    throw CommError(c10::str("rank ", rank,
-                             " cannot connect through Gloo from ", address,
-                             " (GLOO_SOCKET_IFNAME picks another interface): ",
-                             first_line_of(std::current_exception())));
-  }
+  group->setBackend(at::kCPU, c10d::ProcessGroup::GLOO, gloo.get());
+  group->setDefaultBackend(c10d::ProcessGroup::GLOO);
   return std::make_unique<C10dBackend>(group, /*own_gloo=*/true);
 }
 
