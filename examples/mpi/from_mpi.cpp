@@ -27,7 +27,7 @@ void fit(const costep::Group& group, double slope) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   MPI_Init(&argc, &argv);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -35,4 +35,7 @@ int main(int argc, char** argv) {
   MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
   fit(costep::Group::from_mpi(half), 2 + rank % 2);
   MPI_Finalize();
+} catch (const std::exception& error) {
+  std::cerr << "from_mpi: " << error.what() << "\n";
+  return MPI_Abort(MPI_COMM_WORLD, 1);
 }

@@ -16,6 +16,7 @@ class SyncBatchNormImpl
       : BatchNormImplBase(norm), group_(std::move(group)) {}
 
   /// In training mode every rank calls this. In evaluation one may alone.
+  // NOLINTNEXTLINE(*-shadowing-base-method): a holder calls it by name
   at::Tensor forward(const at::Tensor& x) {
     if (!is_training() || group_.size() == 1) {
       return BatchNormImplBase::forward(x);
