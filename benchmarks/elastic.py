@@ -29,6 +29,12 @@ class Step(NamedTuple):
     process: int
 
 
+class Result(NamedTuple):
+    speed: float  # new steps a second
+    pauses: float  # the share of one process's time between its steps
+    waits: list[float]  # from each kill until training went on
+
+
 def steps_in(folder: str) -> list[Step]:
     """Those that have been completed, in order."""
     return sorted(
@@ -38,8 +44,7 @@ def steps_in(folder: str) -> list[Step]:
     )
 
 
-def run(mode: str, seconds: float, kills: int = 0) -> tuple[float, list[float]]:
-    """New steps a second, and how long after each kill training went on."""
+def run(mode: str, seconds: float, kills: int = 0) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         launcher = THEIRS if mode == "torchrun" else OURS
         job = subprocess.Popen(
@@ -64,7 +69,10 @@ def run(mode: str, seconds: float, kills: int = 0) -> tuple[float, list[float]]:
             job.wait()
     last = max(steps, key=lambda step: step.number)
     waits = [min(s.start - t for s in steps if s.start > t) for t in moments]
-    return (last.number - first.number) / (last.end - first.end), waits
+    own = [s for s in steps if s.process == first.process and s > first]
+    pauses = 1 - sum(s.end - s.start for s in own) / (own[-1].end - first.end) if own else 0
+    speed = (last.number - first.number) / (last.end - first.end)
+    return Result(speed, pauses, waits)
 
 
 def main() -> None:
@@ -76,20 +84,20 @@ def main() -> None:
         "forking": "the same, newcomers having done their imports",
     }
     modes = list(names)[:3]
-    rounds = [
-        [run(mode, CALM_SECONDS)[0] for mode in modes]
-        for _ in range(CALM_ROUNDS)
-    ]
-    medians = map(statistics.median, zip(*rounds, strict=True))
-    calm = dict(zip(modes, medians, strict=True))
+    calm: dict[str, list[Result]] = {mode: [] for mode in modes}
+    for _ in range(CALM_ROUNDS):
+        for mode in modes:
+            calm[mode].append(run(mode, CALM_SECONDS))
     rows = []
     for mode, name in names.items():
-        undisturbed = calm.get(mode, calm["elastic"])
+        runs = calm.get(mode, calm["elastic"])
+        speed = statistics.median(each.speed for each in runs)
+        pauses = statistics.median(each.pauses for each in runs)
         cells = [""] * 3
         if mode != "plain":
-            speed, waits = run(mode, PERIOD * KILLS, KILLS)
-            share = f"{speed / undisturbed:.0%}"
-            cells = [f"{speed:.2f}", share, duration(statistics.median(waits))]
-        rows.append([name, f"{undisturbed:.2f}", *cells])
-    header = ["Job", "Steps a second", "With kills", "Share", "Goes on after"]
-    table("A kill every 15 seconds", header, rows)
+            killed = run(mode, PERIOD * KILLS, KILLS)
+            wait = duration(statistics.median(killed.waits))
+            cells = [f"{killed.speed:.2f}", f"{killed.speed / speed:.0%}", wait]
+        rows.append([name, f"{speed:.2f}", f"{pauses:.1%}", *cells])
+    header = ["Job", "Steps a second", "Between steps", "With kills", "Share"]
+    table("A kill every 15 seconds", [*header, "Goes on after"], rows)

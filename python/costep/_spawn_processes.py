@@ -69,6 +69,7 @@ def _portable(error: BaseException, rank: int) -> BaseException:
 def _run_rank(
     pickled_fn: bytes,
     environment: dict[str, str],
+    store_file: str,
     timeout: timedelta,
     parent: int,
     pipe: Connection,
@@ -83,7 +84,7 @@ def _run_rank(
     # that goes with this process.
     try:
         fn = pickle.loads(pickled_fn)
-        store = dist.FileStore(environment["COSTEP_STORE"], -1)
+        store = dist.FileStore(store_file, -1)
         dist.init_process_group(
             "costep", store=store, rank=rank, world_size=size, timeout=timeout
         )
@@ -151,14 +152,19 @@ def spawn_processes(
     pickled_fn = _pickled(fn)
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        # A file without a name, which cannot be left behind.
-        store = stack.enter_context(tempfile.TemporaryFile()).fileno()
+
+        def new_file() -> str:
+            """It has no name, so it cannot be left behind."""
+            file = stack.enter_context(tempfile.TemporaryFile())
+            return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+        store = new_file()  # c10d's, which has another format than COSTEP_STORE
         threads = str(_comm.share_of_threads(size))
         shared = {
             "WORLD_SIZE": str(size),
             "LOCAL_WORLD_SIZE": str(size),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads),
-            "COSTEP_STORE": f"/proc/{os.getpid()}/fd/{store}",
+            "COSTEP_STORE": new_file(),
         }
         ranks: dict[int, tuple[BaseProcess, Connection]] = {}
         for rank in range(size):
@@ -167,7 +173,7 @@ def spawn_processes(
             own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
             process = context.Process(
                 target=_run_rank,
-                args=(pickled_fn, own, timeout, os.getpid(), theirs),
+                args=(pickled_fn, own, store, timeout, os.getpid(), theirs),
             )
             with theirs:
                 process.start()

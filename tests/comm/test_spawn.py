@@ -227,3 +227,14 @@ def test_a_failure_stops_ranks_that_are_busy_in_a_channel_of_their_own():
     with pytest.raises(KeyError):
         costep.spawn(work, 3, threads=True)
     assert sorted(stopped) == [0, 1]
+
+
+def meet_both_ways(rank):
+    costep.rpc.init_rpc(str(rank))  # through COSTEP_STORE
+    dist.all_reduce(x := torch.tensor(rank + 1), group=dist.new_group())
+    costep.rpc.shutdown()
+    return x.item()
+
+
+def test_the_launchers_store_and_the_groups_are_apart():
+    assert costep.spawn(meet_both_ways, 2) == [3, 3]
