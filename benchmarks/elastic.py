@@ -29,12 +29,6 @@ class Step(NamedTuple):
     process: int
 
 
-class Result(NamedTuple):
-    speed: float  # new steps a second
-    pauses: float  # the share of one process's time between its steps
-    waits: list[float]  # from each kill until training went on
-
-
 def steps_in(folder: str) -> list[Step]:
     """Those that have been completed, in order."""
     return sorted(
@@ -44,7 +38,8 @@ def steps_in(folder: str) -> list[Step]:
     )
 
 
-def run(mode: str, seconds: float, kills: int = 0) -> Result:
+def run(mode: str, seconds: float, kills: int = 0) -> tuple[float, list[float]]:
+    """New steps a second, and how long after each kill training went on."""
     with tempfile.TemporaryDirectory() as folder:
         launcher = THEIRS if mode == "torchrun" else OURS
         job = subprocess.Popen(
@@ -69,10 +64,7 @@ def run(mode: str, seconds: float, kills: int = 0) -> Result:
             job.wait()
     last = max(steps, key=lambda step: step.number)
     waits = [min(s.start - t for s in steps if s.start > t) for t in moments]
-    own = [s for s in steps if s.process == first.process and s > first]
-    pauses = 1 - sum(s.end - s.start for s in own) / (own[-1].end - first.end) if own else 0
-    speed = (last.number - first.number) / (last.end - first.end)
-    return Result(speed, pauses, waits)
+    return (last.number - first.number) / (last.end - first.end), waits
 
 
 def main() -> None:
@@ -84,20 +76,20 @@ def main() -> None:
         "forking": "the same, newcomers having done their imports",
     }
     modes = list(names)[:3]
-    calm: dict[str, list[Result]] = {mode: [] for mode in modes}
-    for _ in range(CALM_ROUNDS):
-        for mode in modes:
-            calm[mode].append(run(mode, CALM_SECONDS))
+    rounds = [
+        [run(mode, CALM_SECONDS)[0] for mode in modes]
+        for _ in range(CALM_ROUNDS)
+    ]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    calm = dict(zip(modes, medians, strict=True))
     rows = []
     for mode, name in names.items():
-        runs = calm.get(mode, calm["elastic"])
-        speed = statistics.median(each.speed for each in runs)
-        pauses = statistics.median(each.pauses for each in runs)
+        undisturbed = calm.get(mode, calm["elastic"])
         cells = [""] * 3
         if mode != "plain":
-            killed = run(mode, PERIOD * KILLS, KILLS)
-            wait = duration(statistics.median(killed.waits))
-            cells = [f"{killed.speed:.2f}", f"{killed.speed / speed:.0%}", wait]
-        rows.append([name, f"{speed:.2f}", f"{pauses:.1%}", *cells])
-    header = ["Job", "Steps a second", "Between steps", "With kills", "Share"]
-    table("A kill every 15 seconds", [*header, "Goes on after"], rows)
+            speed, waits = run(mode, PERIOD * KILLS, KILLS)
+            share = f"{speed / undisturbed:.0%}"
+            cells = [f"{speed:.2f}", share, duration(statistics.median(waits))]
+        rows.append([name, f"{undisturbed:.2f}", *cells])
+    header = ["Job", "Steps a second", "With kills", "Share", "Goes on after"]
+    table("A kill every 15 seconds", header, rows)
