@@ -95,7 +95,7 @@ def speed_ups(values: dict[str, float]) -> Figure:
         axes.text(max(value, 1) * 1.03, y, f"{value:.2f}x", va="center")
     axes.axvline(1, color=BLACK, linewidth=1)
     axes.set(xscale="log", xlim=(0.8, 1.5 * max(values.values())))
-    axes.set_xlabel("times as fast as PyTorch at its best, on two CPU cores")
+    axes.set_xlabel("times as fast as tuned PyTorch, on two CPU cores")
     axes.set_xticks([1, 2, 5, 10])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.minorticks_off()

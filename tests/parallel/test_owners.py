@@ -96,8 +96,14 @@ def assert_identical(actual, expected):
 
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.usefixtures("backend", "device")
-def test_ranks_have_the_bits_of_one_process(name, placement):
+@pytest.mark.usefixtures("backend")
+def test_ranks_have_the_bits_of_one_process(
+    name, placement, device, monkeypatch
+):
+    if device != "cpu" and name == "AdamW in 8 bits":
+        # The GPU's kernel takes a shard of the filters, but not all of them in
+        # channels-last order. Those go to ATen, which rounds differently.
+        monkeypatch.setenv("COSTEP_ISA", "aten")
     (expected,) = on_ranks(1, lambda: Run(name).train(range(4)).everything())
     for actual in on_ranks(
         2, lambda: Run(name, placement).train(range(4)).everything()

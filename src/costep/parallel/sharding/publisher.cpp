@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "costep/base/streams.h"
 #include "costep/kernels/copy.h"
 #include "costep/optim/inspect.h"
 #include "costep/parallel/broadcast.h"
@@ -93,6 +94,10 @@ void Publisher::all_gather(std::span<Shard* const> shards) {
       at::_foreach_copy_(to, from);  // on a GPU, in a few kernels
     }
   };
+  if (const at::Tensor& row = plan.rows.front(); !row.is_cpu()) {
+    // Its memory may have been allocated on another stream.
+    record_use(row, current_stream(row.device()));
+  }
   copy(plan.places[0], plan.runs[0]);
   channel_.all_gather(plan.rows, plan.rows[channel_.rank()]);
   copy(plan.runs[1], plan.places[1]);
