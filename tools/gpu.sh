@@ -5,8 +5,8 @@
 #
 #   build       the package, for this machine's GPU alone, into build/gpu
 #   benchmark   benchmarks/gpu.py
-#   tests       tests/gpu: the kernels, streams, NCCL and RPC
-#   rest        every other test that takes a device
+#   tests       the kernels, streams, NCCL, RPC and the fused step
+#   rest        the tests outside tests/gpu that take a device
 #   sanitizer   the kernels' tests under compute-sanitizer
 #
 # By default it runs the first three, and stops after eight minutes, or after
@@ -54,7 +54,7 @@ stage_build() {
     fail "the CUDA kernels were left out; CMake's output above says why"
 }
 stage_benchmark() { within 120 python3 -m benchmarks gpu "$device"; }
-stage_tests() { within "$limit" "${pytest[@]}" tests/gpu; }
+stage_tests() { within "$limit" "${pytest[@]}" tests/gpu tests/parallel/test_fused.py; }
 stage_rest() { within "$limit" "${pytest[@]}" tests --ignore tests/gpu; }
 stage_sanitizer() {
   # PyTorch's pool would hide an access past the end of a tensor.

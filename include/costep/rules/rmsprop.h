@@ -5,7 +5,7 @@
 namespace costep {
 
 /// Gradients divided by their running root mean square or, centered, by their
-/// running standard deviation.
+/// running standard deviation (Tieleman and Hinton, 2012; Graves, 2013).
 struct RMSprop {
   double lr = 1e-2;
   double alpha = 0.99;

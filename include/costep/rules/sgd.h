@@ -4,7 +4,8 @@
 
 namespace costep {
 
-/// Stochastic gradient descent, with classical or Nesterov momentum.
+/// Stochastic gradient descent, with classical or Nesterov momentum (Sutskever
+/// et al., 2013).
 struct SGD {
   double lr = 1e-3;
   double momentum = 0;

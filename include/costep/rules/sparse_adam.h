@@ -5,7 +5,7 @@
 namespace costep {
 
 /// Adam for sparse gradients: only the rows that a gradient names move, and
-/// only their moments decay.
+/// only their moments decay. Adam is from Kingma and Ba, 2015.
 struct SparseAdam {
   double lr = 1e-3;
   std::array<double, 2> betas{0.9, 0.999};

@@ -1,3 +1,9 @@
+// Autograd adds a leaf's gradient to `.grad` in a node that is called its
+// *accumulator*. A watch hooks the accumulators of its parameters. The first
+// hook to run begins a *pass*, and queues a callback for the end of the graph
+// task. Each hook then reports one *arrival*, and that callback reports the
+// end.
+
 #include "costep/optim/backward_watch.h"
 
 #include <ATen/SequenceNumber.h>

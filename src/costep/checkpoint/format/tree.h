@@ -2,7 +2,7 @@
 
 // The state in a manifest is a tree of JSON. An object whose one key is "$TAG"
 // is a tagged node, and a dict's own keys have a leading "$" doubled.
-// docs/checkpoint-format.md lists the tags.
+// docs/reference/checkpoint-format.md lists the tags.
 
 #include <array>
 #include <functional>

@@ -1,3 +1,10 @@
+// Moves packets over the links of links.h, and decides when a peer is lost.
+//
+// One thread receives, and counts time in *ticks*. Every few ticks it sends a
+// heartbeat to each peer. A peer is lost when its connection closes, or when
+// nothing has come from it for `heartbeat_timeout`. The frames are described in
+// docs/reference/rpc-protocol.md.
+
 #include "costep/rpc/transport/transport.h"
 
 #include <c10/util/Exception.h>
