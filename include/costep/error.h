@@ -45,5 +45,15 @@ inline std::string message_of(const std::exception_ptr& error) {
   }
 }
 
+inline bool is_comm_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const CommError&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
 }  // namespace detail
 }  // namespace costep

@@ -85,7 +85,8 @@ def run(
         raise UsageError(
             "store must be a c10d Store; put HOST:PORT in COSTEP_STORE"
         )
-    program = _Program(build, step, backend, _span("timeout", timeout))
+    timeout = _span("timeout", timeout)
+    program = _Program(build, step, backend, timeout)
     program.drop()
     _import_what_steps_need()
     if not _checkpoint.run_elastic(
@@ -98,7 +99,7 @@ def run(
         _whole("copies", copies),
         _span("silence", silence),
         _span("patience", patience),
-        _span("timeout", timeout),
+        timeout,
         store,
     ):
         print(

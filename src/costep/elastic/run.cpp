@@ -13,6 +13,7 @@ namespace costep::elastic::detail {
 namespace {
 
 using costep::detail::GroupState;
+using costep::detail::is_comm_error;
 using costep::detail::message_of;
 using costep::detail::refuse;
 
@@ -55,16 +56,6 @@ void tell_launcher(const std::string& verdict) {
   if (const std::string path = costep::detail::variable("COSTEP_VERDICT");
       !path.empty()) {
     std::ofstream(path, std::ios::app) << verdict + '\n';
-  }
-}
-
-bool is_comm_error(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const CommError&) {
-    return true;
-  } catch (...) {
-    return false;
   }
 }
 

@@ -13,16 +13,6 @@ namespace {
 /// How long ranks may run on after a failure before they are reported.
 constexpr std::chrono::seconds kGrace{5};
 
-bool is_comm_error(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const CommError&) {
-    return true;
-  } catch (...) {
-    return false;
-  }
-}
-
 /// Who still runs, and what went wrong first.
 class Outcome {
  public:
@@ -34,7 +24,8 @@ class Outcome {
   /// peer's CommError can come in before its cause, which then replaces it.
   void fail(int rank, const std::exception_ptr& error) {
     const std::lock_guard lock(mutex_);
-    if (!error_ || (is_comm_error(error_) && !is_comm_error(error))) {
+    if (!error_ ||
+        (detail::is_comm_error(error_) && !detail::is_comm_error(error))) {
       error_ = error;
       reason_ =
           c10::str("rank ", rank, " threw: ", detail::first_line_of(error));
