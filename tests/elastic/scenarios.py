@@ -312,6 +312,74 @@ def an_interrupted_rank_leaves_alone():
         assert "has left" in job.log
 
 
+def a_stopped_job_saves_its_snapshot():
+    for sent, ending in ((signal.SIGTERM, -15), (signal.SIGINT, 1)):
+
+        def before(index, group, sent=sent):
+            if index == 10 and group.rank() == 0:
+                pids = {int(file.name[3:]) for file in job.folder.glob("pid*")}
+                for pid in (*pids - {os.getpid()}, os.getpid()):
+                    os.kill(pid, sent)
+            job.once(f"pid{os.getpid()}")
+
+        with new_job(min_ranks=3) as job:
+            job.options["directory"] = job.folder / "saved"
+            job.start(3, before)
+            assert job.wait() == [ending] * 3
+            assert "the job saves step 8" in job.log
+            job.store += "-again"
+            job.start(3)
+            job.wait()
+            job.assert_right(3)
+            assert "3 ranks at step 8, from the checkpoint" in job.log
+
+
+def a_stopped_rank_leaves_the_others_training():
+    def before(index, group):
+        if index == 9 and group.rank() == 1 and job.once("stopped"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with new_job() as job:
+        job.options["directory"] = job.folder / "saved"
+        job.start(3, before)
+        assert job.wait() == [-15]
+        job.assert_right(2)
+        assert re.search("saves step 8.*\n.* 2 ranks at step 8", job.log)
+
+
+def ranks_that_wait_for_more_save_when_stopped():
+    with new_job(min_ranks=3) as job:
+        saved = job.options["directory"] = job.folder / "saved"
+        job.start(3, job.kills(10, 2))
+        job.wait(lambda: any(map(processes.status, job.pids)))
+        for pid in job.pids:
+            if not processes.status(pid):
+                os.kill(pid, signal.SIGTERM)
+        assert job.wait() == [-15, -15, -9]
+        assert costep.checkpoint.read(saved)["elastic_step"] == 8
+
+
+def a_recovery_changes_no_random_number():
+    def draws(kill_at):
+        def build(group):
+            state = elastic_job.build("plain")
+            torch.manual_seed(group.rank())
+            return state
+
+        def before(index, group):
+            job.kills(kill_at, 1)(index, group)
+            job.once(f"drew {index} {group.rank()} {torch.rand(1).item()}")
+
+        with new_job("plain") as job:
+            job.start(2, before, build)
+            job.wait()
+            return {file.name for file in job.folder.glob("drew*")}
+
+    calm, disturbed = draws(None), draws(10)
+    assert len({name.split()[-1] for name in calm}) == 2 * STEPS
+    assert len(disturbed) == STEPS + 10 and disturbed < calm
+
+
 def a_lost_store_ends_the_job():
     port = free_port()
 

@@ -51,6 +51,13 @@ def test_the_first_failure_ends_the_job(failure, status, message):
     assert message in result.stderr
 
 
+def test_ranks_that_save_get_more_time():
+    script = """echo saves >>$COSTEP_VERDICT; trap 'sleep 4; echo saved; exit' TERM
+    kill $PPID; while :; do sleep 0.1; done"""
+    result = run(*job(1, script))
+    assert (result.returncode, result.stdout) == (128 + 15, "[0] saved\n")
+
+
 def test_a_rank_that_ignores_the_request_is_killed():
     script = (
         "trap '' TERM; if [ $RANK = 1 ]; then sleep 0.2; exit 3; fi; sleep 1000"

@@ -33,6 +33,9 @@ using Clock = std::chrono::steady_clock;
 /// How long ranks have to exit after they are asked to.
 constexpr auto kGrace = std::chrono::seconds(3);
 
+/// How much longer they have while an elastic job saves.
+constexpr auto kGraceToSave = std::chrono::minutes(5);
+
 /// A loopback port for programs that rendezvous through MASTER_PORT.
 int free_port() {
   const int probe =
@@ -58,7 +61,8 @@ std::string share_file(const char* variable) {
   return path;
 }
 
-/// How an elastic job has ended, as its ranks append it to a file.
+/// How an elastic job stands, as its ranks append it to a file: it "runs", it
+/// runs and "saves" before it stops, it is "done", or it has "failed".
 struct Verdict {
   explicit Verdict(const std::string& path) {
     std::ifstream file(path);
@@ -70,7 +74,9 @@ struct Verdict {
     }
   }
 
-  std::string word;           ///< "done", "failed", or empty while it runs
+  bool has_ended() const { return word == "done" || word == "failed"; }
+
+  std::string word;           ///< the last one; empty for any other job
   std::set<pid_t> finishers;  ///< the process groups that have completed it
 };
 
@@ -129,7 +135,9 @@ class Job {
           end(128 + signal, status_ ? SIGKILL : signal);
         }
       }
-      if (status_ && Clock::now() > kill_time_) {
+      if (status_ && Clock::now() > kill_time_ &&
+          (Verdict(verdict_).word != "saves" ||
+           Clock::now() > kill_time_ + kGraceToSave)) {
         end(*status_, SIGKILL);
       }
     }
@@ -201,7 +209,7 @@ class Job {
         std::cerr << " ended on signal " << child.si_status << " ("
                   << strsignal(child.si_status) << ")";
       }
-      if (!respawns_ || !verdict.word.empty()) {
+      if (!respawns_ || verdict.has_ended()) {
         // The ranks of a failed job all raise, and one has the cause to print.
         end(status, verdict.word == "failed" ? 0 : SIGTERM);
       } else if (*respawns_ > 0) {

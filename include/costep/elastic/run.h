@@ -16,7 +16,8 @@ struct Options {
   int min_ranks = 1;
 
   /// Where checkpoints go. The job starts from the one that is there, and goes
-  /// back to it if too many ranks are lost at once.
+  /// back to it if too many ranks are lost at once. SIGTERM and SIGINT then end
+  /// a rank only after the job has saved its newest snapshot there.
   std::optional<std::filesystem::path> directory;
 
   /// The time between two checkpoints. There is also one at the end.
@@ -75,7 +76,8 @@ void run(const Program& program, std::int64_t steps, const Options& options);
 /// `build(group)` returns the state: an object with `checkpoint_entries()`. It
 /// is called again whenever the ranks change, and then loaded from the newest
 /// snapshot. `step(state, index, group)` trains one step, and may be called
-/// again with an earlier index.
+/// again with an earlier index. Before each, the default generators are seeded
+/// from that index and the seed that `build` has left them with.
 ///
 /// Any exception but a CommError ends the job on every rank.
 template <class Build, class Step>

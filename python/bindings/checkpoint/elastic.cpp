@@ -33,7 +33,14 @@ bool ends_only_this_rank(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const py::error_already_set& raised) {
-    return !raised.matches(PyExc_Exception);
+    if (raised.matches(PyExc_Exception)) {
+      return false;
+    }
+    if (raised
+            .trace()) {  // whose frames hold the state, while another is built
+      py::module_::import("traceback").attr("clear_frames")(raised.trace());
+    }
+    return true;
   } catch (...) {
     return false;
   }

@@ -54,11 +54,14 @@ def run(
             the optimizer and whatever else changes. It is called again whenever
             the ranks change, and its result is loaded from the newest snapshot.
         step: Trains the step with that index. It may be called again with an
-            earlier one.
+            earlier one. Before each, PyTorch's default generators are seeded
+            from that index and the seed that `build` has left them with.
         steps: The number of steps.
         min_ranks: With fewer, the job waits for more.
         directory: Where checkpoints go. The job starts from the one that is
             there, and goes back to it if too many ranks are lost at once.
+            SIGTERM, Ctrl-C and `sys.exit` then end a rank only after the job
+            has saved its newest snapshot there.
         save_every: The time between two checkpoints. There are also ones at
             the start and at the end.
         snapshot_every: The steps between two snapshots. By default they take 3%

@@ -21,7 +21,8 @@ Epoch Epoch::parse(const Json& json) {
   Epoch epoch{.number = items.at(0).count(),
               .arrivals = items.at(2).count(),
               .has_lost = items.at(3) == Json(true),
-              .news = checkpoint::detail::from_hex(items.at(4).text())};
+              .news = checkpoint::detail::from_hex(items.at(4).text()),
+              .is_farewell = items.at(5) == Json(true)};
   std::ranges::transform(items.at(1).array(), std::back_inserter(epoch.members),
                          Member::parse);
   return epoch;
@@ -30,8 +31,9 @@ Epoch Epoch::parse(const Json& json) {
 Json Epoch::to_json() const {
   Json::Array list(members.size());
   std::ranges::transform(members, list.begin(), &Member::to_json);
-  return Json::Array{number, list, arrivals, has_lost,
-                     costep::detail::to_hex(news)};
+  return Json::Array{
+      number,     list, arrivals, has_lost, costep::detail::to_hex(news),
+      is_farewell};
 }
 
 Ending Ending::parse(const Json& json) {

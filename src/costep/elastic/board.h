@@ -27,6 +27,9 @@ struct Epoch {
   bool has_lost = false;      ///< a member of the one before
   std::string news;           ///< who has come and gone, and why
 
+  /// It only saves, for a member that is leaving, so it needs no `min_ranks`.
+  bool is_farewell = false;
+
   /// The rank of `member`, or -1.
   int rank_of(const Member& member) const;
 

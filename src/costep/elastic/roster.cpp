@@ -159,8 +159,10 @@ void Roster::propose(const Ending& ending, Clock::duration waited) const {
   const bool all_have_started = epoch_.number > 0 ||
                                 next.arrivals >= expected_ ||
                                 waited >= kStartingSilences * options_.silence;
+  next.is_farewell = is_leaving && next.rank_of(self) >= 0;
   if (!next.members.empty() &&
-      ((all_have_started && std::ssize(next.members) >= options_.min_ranks) ||
+      (next.is_farewell ||
+       (all_have_started && std::ssize(next.members) >= options_.min_ranks) ||
        waited >= options_.patience)) {
     next.news = c10::Join("; ", news);
     board_.claim(c10::str("epoch/", next.number), next.to_json());

@@ -23,13 +23,17 @@ class Roster {
   const Board& board() const { return board_; }
 
   /// Waits for an epoch that this rank is in, and has not been in before. It
-  /// has fewer than `min_ranks` members only if patience has run out.
+  /// has fewer than `min_ranks` members only if patience has run out, or if it
+  /// is a farewell.
   const Epoch& enter();
 
   /// Whether a rank is waiting for a place.
   bool has_arrivals() const;
 
   Member self = Member::of_this_process();
+
+  /// This rank has been told to stop, and stays only until the job has saved.
+  bool is_leaving = false;
 
  private:
   void arrive();

@@ -1,17 +1,24 @@
 // One rank's life: it enters an epoch, trains in it, ends it, and decides from
 // the ending whether to go on.
+//
+// A rank may be told to stop in the middle of a step, when its state is of no
+// use. If the job has a directory, it ends the epoch and stays for one more, in
+// which the ranks load the newest snapshot and save it.
 
 #include "costep/elastic/run.h"
 
 #include <fstream>
 
 #include "costep/base/environment.h"
+#include "costep/base/log.h"
 #include "costep/comm/group_state.h"
+#include "costep/elastic/deferred_stop.h"
 #include "costep/elastic/training.h"
 
 namespace costep::elastic::detail {
 namespace {
 
+using costep::detail::first_line_of;
 using costep::detail::GroupState;
 using costep::detail::is_comm_error;
 using costep::detail::message_of;
@@ -19,6 +26,8 @@ using costep::detail::refuse;
 
 /// How often the same ranks may fail before the same step.
 constexpr int kMostAttempts = 3;
+
+constexpr const char* kStopped = "a signal has told this rank to stop";
 
 void check(std::int64_t steps, const Options& options) {
   const auto require = [](bool holds, const char* what) {
@@ -51,7 +60,7 @@ void share_terms(const Board& board, std::int64_t steps,
   }
 }
 
-/// Tells costep-run how the job has ended, or with nothing that one runs.
+/// tools/costep-run/job.cpp lists the verdicts.
 void tell_launcher(const std::string& verdict) {
   if (const std::string path = costep::detail::variable("COSTEP_VERDICT");
       !path.empty()) {
@@ -59,20 +68,91 @@ void tell_launcher(const std::string& verdict) {
   }
 }
 
+/// The user's interrupt hook and the deferred signals, as one hook.
+struct StopRequest {
+  void poll() {
+    try {
+      if (own) {
+        own();
+      }
+      if (DeferredStop::is_pending() && !is_heeded) {
+        throw Error(kStopped);
+      }
+    } catch (...) {
+      has_come = true;
+      throw;
+    }
+  }
+
+  Interrupt own;
+  std::atomic<bool> has_come = false;
+  std::atomic<bool> is_heeded = false;
+};
+
 class Rank {
  public:
   Rank(const Program& program, std::int64_t steps, const Options& options)
-      : program_(program),
-        options_(options),
-        roster_(options),
-        training_(program, steps, options, roster_) {
+      : stop_(std::make_shared<StopRequest>(options.group.interrupt)),
+        program_(program),
+        options_(with_interrupt(options)),
+        roster_(options_),
+        training_(program, steps, options_, roster_) {
     share_terms(roster_.board(), steps, options);
   }
 
-  /// Returns whether the job is done.
+  void serve() {
+    std::exception_ptr cause;
+    try {
+      while (!serve_epoch()) {
+      }
+      return;
+    } catch (...) {
+      if (!is_told_to_stop(std::current_exception()) || !has_work_to_save()) {
+        throw;
+      }
+      // After a signal the error is an echo, whose traceback holds the state.
+      cause = DeferredStop::is_pending()
+                  ? std::make_exception_ptr(Error(kStopped))
+                  : std::current_exception();
+    }
+    save_before_leaving();
+    std::rethrow_exception(cause);
+  }
+
+ private:
+  Options with_interrupt(Options options) const {
+    options.group.interrupt = [stop = stop_] { stop->poll(); };
+    return options;
+  }
+
+  bool is_told_to_stop(const std::exception_ptr& error) const {
+    return (program_.leaves && program_.leaves(error)) || stop_->has_come ||
+           (DeferredStop::is_pending() && !stop_->is_heeded);
+  }
+
+  bool has_work_to_save() const {
+    return options_.directory && !roster_.self.is_new && !roster_.is_leaving;
+  }
+
+  void save_before_leaving() {
+    stop_->is_heeded = roster_.is_leaving = true;
+    stop_->has_come = false;
+    try {
+      program_.drop();
+      while (!serve_epoch()) {
+      }
+    } catch (const std::exception&) {
+      if (!has_saved_to_leave_) {
+        costep::detail::log_line("this rank stops before the job has saved: " +
+                                 first_line_of(std::current_exception()));
+      }
+    }
+  }
+
+  /// Returns whether this rank's part is done.
   bool serve_epoch() {
     const Epoch& epoch = roster_.enter();
-    tell_launcher("");
+    tell_launcher(options_.directory ? "saves" : "runs");
     if (epoch.has_lost || training_.furthest() > failed_at_) {
       attempts_ = 0;
     }
@@ -86,11 +166,20 @@ class Rank {
       ending = train(epoch, group, watch);
     } catch (...) {
       error = std::current_exception();
-      if (*is_interrupted_ || (program_.leaves && program_.leaves(error))) {
-        watch.end(roster_.board(), {}, /*stays=*/false);
+      if (is_told_to_stop(error)) {
+        stop_->has_come = stop_->is_heeded = true;
+        watch.end(roster_.board(), {}, /*stays=*/has_work_to_save());
+        if (group.is_member()) {
+          group.abort(first_line_of(error));
+        }
         throw;
       }
       ending = judge(error, epoch, group, watch);
+    }
+    if (has_saved_to_leave_) {
+      tell_launcher("runs");
+      watch.end(roster_.board(), {}, /*stays=*/false);
+      return true;
     }
     ending = watch.end(roster_.board(), ending, /*stays=*/true);
     if (ending.kind == Ending::kDone) {
@@ -124,28 +213,19 @@ class Rank {
     return false;
   }
 
- private:
   static std::int64_t newcomers_of(const Epoch& epoch) {
     return std::ranges::count(epoch.members, true, &Member::is_new);
   }
 
   bool is_short(const Epoch& epoch) const {
-    return std::ssize(epoch.members) < options_.min_ranks;
+    return std::ssize(epoch.members) < options_.min_ranks && !epoch.is_farewell;
   }
 
   Group connect(const Epoch& epoch, const Watch& watch) const {
     GroupOptions options = options_.group;
-    options.interrupt = [alarm = watch.alarm(), own = options.interrupt,
-                         is_interrupted = is_interrupted_] {
+    options.interrupt = [alarm = watch.alarm(), stop = stop_] {
       alarm();
-      try {
-        if (own) {
-          own();
-        }
-      } catch (...) {
-        *is_interrupted = true;
-        throw;
-      }
+      stop->poll();
     };
     return Group(GroupState::connect(
         roster_.board().store().under(c10::str("group/", epoch.number)),
@@ -157,10 +237,18 @@ class Rank {
     if (is_short(epoch)) {
       give_up(epoch, group);
     }
-    training_.resume(epoch, group);
+    const bool only_saves =
+        Communicator(group).any(epoch.is_farewell || roster_.is_leaving);
+    training_.resume(epoch, group, only_saves);
     has_resumed_ = true;
     roster_.self.is_new = false;
     watch.note_state();
+    if (only_saves) {
+      training_.save(group);
+      has_saved_to_leave_ = roster_.is_leaving;
+      group.barrier();
+      return {Ending::kChange};
+    }
     return training_.train(group, watch);
   }
 
@@ -168,7 +256,7 @@ class Rank {
     std::string outcome;
     if (options_.directory && newcomers_of(epoch) < group.size()) {
       try {
-        training_.resume(epoch, group);
+        training_.resume(epoch, group, /*only_saves=*/true);
         training_.save(group);
         outcome = c10::str("; the state is saved in ", *options_.directory);
       } catch (const std::exception& error) {
@@ -214,12 +302,12 @@ class Rank {
             token};
   }
 
+  const std::shared_ptr<StopRequest> stop_;
   const Program& program_;
-  const Options& options_;
+  const Options options_;
   Roster roster_;
   Training training_;
-  const std::shared_ptr<std::atomic<bool>> is_interrupted_ =
-      std::make_shared<std::atomic<bool>>();
+  bool has_saved_to_leave_ = false;
   bool has_resumed_ = false;  // in this epoch
   int attempts_ = 0;
   std::int64_t failed_at_ = 0;
@@ -229,8 +317,11 @@ class Rank {
 
 void run(const Program& program, std::int64_t steps, const Options& options) {
   check(steps, options);
-  for (Rank rank(program, steps, options); !rank.serve_epoch();) {
+  std::optional<DeferredStop> deferred;
+  if (options.directory) {
+    deferred.emplace();
   }
+  Rank(program, steps, options).serve();
 }
 
 }  // namespace costep::elastic::detail

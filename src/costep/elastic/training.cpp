@@ -1,11 +1,15 @@
 #include "costep/elastic/training.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/hash.h>
 
 #include <cmath>
+#include <unordered_set>
 
 #include "costep/base/log.h"
 #include "costep/comm/bootstrap/leaders.h"
+#include "costep/comm/spawn.h"
 
 namespace costep::elastic::detail {
 namespace {
@@ -42,13 +46,34 @@ bool Training::adopt_weights() {
   const auto earlier = std::exchange(weights_, {});
   bool is_reused = false;
   const parts::Survey survey = parts::survey_of(*parts::dict_part(entries()));
+  std::unordered_set<c10::Device> gpus;
   for (const auto& [path, weight] : survey.weights) {
+    if (weight.is_cuda()) {
+      gpus.insert(weight.device());
+    }
     if (earlier.contains(*weights_.emplace(weight.getIntrusivePtr()).first)) {
       weight.mutable_grad().reset();
       is_reused = true;
     }
   }
+  generators_ = {{default_generator(), default_generator().current_seed()}};
+  for (const c10::Device gpu : gpus) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(gpu);
+    generators_.push_back({generator, generator.current_seed()});
+  }
   return is_reused;
+}
+
+/// A step that is repeated must draw the same numbers, and a recovery must not
+/// start them over. Ranks that were seeded alike still draw alike. Without a
+/// `step`, the generators get their own seeds back.
+void Training::seed_generators(std::optional<std::int64_t> step) {
+  for (auto& [generator, seed] : generators_) {
+    // The CPU's generator uses only the low 32 bits, so all are mixed.
+    const auto& mix = c10::twang_mix64;
+    const std::scoped_lock lock(generator.mutex());
+    generator.set_current_seed(step ? mix(mix(seed) + *step) : seed);
+  }
 }
 
 /// That of the directory's checkpoint, or -1.
@@ -66,7 +91,8 @@ std::int64_t Training::saved_index(const Communicator& comm) const {
   return std::stoll(comm.broadcast(std::to_string(index)));
 }
 
-void Training::resume(const Epoch& epoch, const Group& group) {
+void Training::resume(const Epoch& epoch, const Group& group, bool only_saves) {
+  seed_generators(std::nullopt);
   program_.build(group);
   const Communicator comm = without_turns(Communicator(group));
   const auto make_state = [this] { return entries(); };
@@ -97,10 +123,15 @@ void Training::resume(const Epoch& epoch, const Group& group) {
     saved_at_ = Clock::now() - options_.save_every;
   }
   const std::int64_t repeated = std::max<std::int64_t>(reached_ - index_, 0);
-  if (comm.leads() && (epoch.number > 1 || index_ > 0)) {
+  const std::string news =
+      epoch.number > 1 && !epoch.news.empty() ? epoch.news + "; " : "";
+  if (comm.leads() && only_saves) {
+    costep::detail::log_line(c10::str(news, "the job saves step ", index_,
+                                      source, " before a rank stops"));
+  } else if (comm.leads() && (epoch.number > 1 || index_ > 0)) {
     costep::detail::log_line(c10::str(
-        epoch.number > 1 ? epoch.news + "; " : "", "training goes on with ",
-        counted(group.size(), "rank"), " at step ", index_, source,
+        news, "training goes on with ", counted(group.size(), "rank"),
+        " at step ", index_, source,
         // Newcomers alone do not know how far the job had come.
         reached_ > 0 ? ", and repeats " + counted(repeated, "step") : ""));
   }
@@ -158,11 +189,13 @@ Ending Training::train(const Group& group, Watch& watch) {
     const Clock::time_point start = Clock::now();
     const std::int64_t count = std::min(orders.interval, steps_ - index_);
     for (std::int64_t taken = 0; taken < count; ++taken) {
+      seed_generators(index_);
       program_.step(index_, group);
       reached_ = ++index_;
       furthest_ = std::max(furthest_, index_);
       watch.note_progress();
       alarm();
+      options_.group.interrupt();
     }
     step_time = std::max((Clock::now() - start) / count, Clock::duration(1));
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
+
 #include "costep/elastic/roster.h"
 #include "costep/elastic/snapshots.h"
 #include "costep/elastic/watch.h"
@@ -14,7 +16,7 @@ class Training {
       : program_(program), steps_(steps), options_(options), roster_(roster) {}
 
   /// Builds the state for `group`, and loads the newest that can be had.
-  void resume(const Epoch& epoch, const Group& group);
+  void resume(const Epoch& epoch, const Group& group, bool only_saves);
 
   /// Takes steps until the last is done, or a newcomer waits.
   Ending train(const Group& group, Watch& watch);
@@ -33,8 +35,15 @@ class Training {
     std::int64_t admits;
   };
 
+  /// A default generator, and the seed that build() has left it with.
+  struct Seeded {
+    at::Generator generator;
+    std::uint64_t seed;
+  };
+
   checkpoint::State entries();
   bool adopt_weights();
+  void seed_generators(std::optional<std::int64_t> step);
   std::int64_t saved_index(const Communicator& comm) const;
   Orders take_snapshot(const Group& group, const std::vector<int>& hosts,
                        std::optional<Clock::duration> step_time);
@@ -44,6 +53,7 @@ class Training {
   const Options& options_;
   const Roster& roster_;
   Snapshots snapshots_;
+  std::vector<Seeded> generators_;
   std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
       weights_;               // of the last state
   std::int64_t index_ = 0;    // of the next step
