@@ -44,6 +44,27 @@ def test_the_kernels_train_on_any_stream_as_one_process_does(route, mode):
     on_route(route, compare, size=2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("route", ROUTES)
+def test_one_element_that_differs_is_found_within_200_steps(route, dtype):
+    def run(model, optimizer, steps):
+        for _ in range(steps):
+            model.module.weight.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def part(rank, group):
+        net = torch.nn.Linear(6, 9, dtype=dtype)
+        model = costep.DistributedDataParallel(net, process_group=group)
+        optimizer = costep.optim.SGD(model.parameters())
+        run(model, optimizer, 110)
+        net.bias.data[-1] *= 1 + rank * torch.finfo(dtype).eps
+        with pytest.raises(costep.UsageError, match="replicas differ: 'bias'"):
+            run(model, optimizer, 200)
+
+    on_route(route, part, size=2)
+
+
 @needs_sim
 @pytest.mark.parametrize(
     ("mode", "calls"),

@@ -226,6 +226,7 @@ void Reducer::lay_out() {
   layout_.stamped =
       !has_hook() && std::ranges::all_of(model_.trainables, &at::Tensor::is_cpu,
                                          &Trainable::param);
+  check_.set_occasional(!layout_.stamped);
   layout_.streams =
       layout_.stamped && uses_link(channel_, model_.trainables) &&
       std::ranges::count(model_.trainables, 0U, &Trainable::owner) ==

@@ -181,7 +181,12 @@ void Reducer::finish_pass() {
   } else {
     broadcast_buffers(pass_.quorum->root);
   }
-  check_.conclude(channel_, agreement(kWeightsField));
+  if (layout_.stamped) {
+    check_.conclude(channel_, agreement(kWeightsField));
+  } else if (!has_hook()) {
+    check_.conclude_occasionally(channel_,
+                                 pass_.quorum->full && checks_replicas());
+  }
 }
 
 void Reducer::reduce_remaining(bool wanted) {

@@ -2,7 +2,10 @@
 
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
 #include <c10/util/hash.h>
+
+#include <bit>
 
 #include "costep/base/digest.h"
 #include "costep/optim/backward_watch.h"
@@ -13,6 +16,7 @@ namespace {
 
 constexpr std::int64_t kSlices = 128;
 constexpr int kBlindPasses = 16;  // after which steps count as unseen
+constexpr int kPassesBetweenOccasions = 100;
 
 std::optional<std::string> first_difference(const Group& channel,
                                             std::span<const Trainable> weights,
@@ -51,6 +55,18 @@ std::uint64_t digest_of_run(const Trainable& weight, std::int64_t begin,
       (end - begin) * item);
 }
 
+/// The sum of a weight's bit patterns, which its device takes in place.
+/// Integers wrap around, so the order of the sum does not matter.
+std::uint64_t sum_of_bits(const Trainable& weight) {
+  constexpr std::array kIntegers{at::kChar, at::kShort, at::kInt, at::kLong};
+  at::Tensor values = weight.param.detach();
+  if (values.is_complex()) {
+    values = at::view_as_real(values);
+  }
+  const at::ScalarType type = kIntegers.at(std::countr_zero(values.itemsize()));
+  return values.view(type).sum(type).item<std::int64_t>();
+}
+
 }  // namespace
 
 void ReplicaCheck::observe(Moment now) {
@@ -63,7 +79,12 @@ void ReplicaCheck::observe(Moment now) {
   if (now != Moment::kForward) {
     passes_without_step_ = 0;
   }
-  if (now != moment_ || read_) {
+  if (now != moment_ || read_ || passes_to_skip_ > 0) {
+    return;
+  }
+  read_.emplace(weights_.size());
+  if (is_occasional_) {
+    std::ranges::transform(weights_, read_->begin(), sum_of_bits);
     return;
   }
   const auto size_of = [](const Trainable& weight) {
@@ -75,7 +96,6 @@ void ReplicaCheck::observe(Moment now) {
   }
   const std::int64_t length = (total + kSlices - 1) / kSlices;
   std::int64_t begin = slice_ * length;  // from the start of the next weight
-  read_.emplace(weights_.size());
   for (std::size_t i = 0; i < weights_.size(); ++i) {
     const std::int64_t from = std::max<std::int64_t>(begin, 0);
     const std::int64_t to = std::min(begin + length, size_of(weights_[i]));
@@ -113,6 +133,37 @@ void ReplicaCheck::conclude(const Group& channel, Agreement agreement) {
                read.value_or(std::vector<std::uint64_t>(weights_.size())))
                .value_or("the replicas differ"));
   }
+}
+
+void ReplicaCheck::set_occasional(bool is_occasional) {
+  if (std::exchange(is_occasional_, is_occasional) != is_occasional) {
+    passes_to_skip_ = is_occasional ? kPassesBetweenOccasions : 0;
+    read_.reset();
+  }
+}
+
+void ReplicaCheck::conclude_occasionally(const Group& channel, bool willing) {
+  constexpr std::int64_t kUnwilling = -2;
+  constexpr std::int64_t kUnread = -1;
+  Agreement agreement = Agreement::kAllAbstain;
+  if (passes_to_skip_ > 0) {
+    --passes_to_skip_;
+  } else {
+    const std::optional<std::int64_t> own = digest();
+    std::vector<std::int64_t> all =
+        gather_numbers(channel, willing ? own.value_or(kUnread) : kUnwilling);
+    std::erase(all, kUnread);
+    if (!all.empty()) {
+      const auto [least, most] = std::ranges::minmax(all);
+      if (least != kUnwilling) {
+        agreement = least == most ? Agreement::kSame : Agreement::kDifferent;
+      }
+      if (agreement != Agreement::kDifferent) {
+        passes_to_skip_ = kPassesBetweenOccasions;
+      }
+    }
+  }
+  conclude(channel, agreement);
 }
 
 std::optional<std::string> compare_weights(const Group& channel,

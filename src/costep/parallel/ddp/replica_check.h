@@ -12,9 +12,12 @@ namespace costep::detail {
 /// both before one step and after another, since a step may undo a perturbation
 /// or begin one. Where steps cannot be seen, as with LibTorch's optimizers or
 /// compiled ones, it is read in forward, and must differ three times in a row.
+///
+/// To read a GPU's weights or stamp would wait for it. So there the check is
+/// *occasional*: every 100 passes it reads all weights, and the digests travel
+/// in a call of their own.
 class ReplicaCheck {
  public:
-  /// Weights on a GPU are left out, since to read them would wait for it.
   void follow(std::vector<Trainable> weights) {
     weights_ = std::move(weights);
     forget();
@@ -31,6 +34,13 @@ class ReplicaCheck {
   /// Moves on after a pass, or refuses on every rank.
   void conclude(const Group& channel, Agreement agreement);
 
+  /// Call this on all ranks in the same pass.
+  void set_occasional(bool is_occasional);
+
+  /// The same as conclude() for an occasional check. A rank that is not
+  /// `willing` puts it off.
+  void conclude_occasionally(const Group& channel, bool willing);
+
   /// Drops what has been read.
   void forget() {
     read_.reset();
@@ -44,6 +54,8 @@ class ReplicaCheck {
   Moment moment_ = Moment::kForward;
   int passes_without_step_ = 0;
   int strikes_ = 0;
+  bool is_occasional_ = false;
+  int passes_to_skip_ = 0;
 };
 
 /// The first weight that differs between the ranks, and on which ranks, as a
