@@ -79,7 +79,7 @@ std::vector<std::string> attempt(const detail::Store& store,
       try {
         heard[rank] =
             c10::Join("", detail::meet(store, rank, 3, deadline)
-                              .exchange("word", rank, 3, word, deadline));
+                              .store.exchange("word", rank, 3, word, deadline));
       } catch (const CommError& error) {
         heard[rank] = error.what();
       }

@@ -1,7 +1,10 @@
 """Counters, timings, and the line about a long wait."""
 
 import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -113,3 +116,66 @@ def test_every_error_has_one_base():
         costep.checkpoint.CheckpointError,
     ):
         assert issubclass(kind, costep.Error)
+
+
+@pytest.mark.parametrize("bucket_cap_mb", [None, 0.001])
+def test_a_rank_out_of_batches_is_no_hang(
+    transport, monkeypatch, bucket_cap_mb
+):
+    monkeypatch.setenv("COSTEP_SLOW_WAIT", "3")
+
+    def train(rank):
+        net = nn.Sequential(*(nn.Linear(40, 40) for _ in range(3)))
+        model = costep.DistributedDataParallel(net, bucket_cap_mb=bucket_cap_mb)
+        with pytest.raises(costep.CommError) as raised:
+            for _ in range(3 + (rank > 0)):
+                model(torch.ones(40)).sum().backward()
+            dist.barrier()
+        finished.wait()  # so that no rank learns it from another's exit
+        return str(raised.value)
+
+    finished = threading.Barrier(3, timeout=60)
+    errors = costep.spawn(train, 3, threads=True)
+    cause = r"wait for each other: .*rank 0 waits in barrier \(call \d+\)"
+    assert re.search(cause, errors[0])
+    assert any(re.search(cause, error) for error in errors[1:])
+
+
+@pytest.mark.parametrize("way_out", ["async", "thread", "timeout", "message"])
+def test_calls_in_another_order_are_no_deadlock_if_one_can_go_on(
+    monkeypatch, way_out
+):
+    monkeypatch.setenv("COSTEP_SLOW_WAIT", "1")
+
+    def work(rank):
+        first, second, x = dist.new_group(), dist.new_group(), torch.ones(1)
+        dist.barrier(first)
+        if way_out == "thread" and rank == 0:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(dist.barrier, second).result()
+                pool.submit(
+                    lambda: time.sleep(1) or dist.all_reduce(x, group=second)
+                )
+                dist.barrier(first)
+            return x.item()
+        dist.barrier(second)
+        if rank == 1:
+            if way_out == "message":
+                late = threading.Timer(1, dist.send, (torch.ones(1), 0, first))
+                late.start()
+            dist.all_reduce(x, group=second)
+            dist.barrier(first)
+            return x.item()
+        started = dist.barrier(first, async_op=True)
+        if way_out == "timeout":
+            with pytest.raises(costep.CommError, match="still running"):
+                started.wait(timedelta(seconds=1))
+        elif way_out == "message":
+            dist.recv(torch.ones(1), 1, first)
+        else:
+            time.sleep(1)
+        dist.all_reduce(x, group=second)
+        started.wait()
+        return x.item()
+
+    assert costep.spawn(work, 2, threads=True) == [2, 2]

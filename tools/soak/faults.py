@@ -23,7 +23,7 @@ from .trap import STEPS, Plan, plan_of
 
 _RUNS = 200
 _AT_ONCE = 6  # most of a run is spent waiting
-_GLOO_CONNECTS_IN = 150.0  # five times the 30 s that costep gives it at least
+_GLOO_CONNECTS_IN = 30.0  # what costep gives it at least
 _SLACK = 3.0  # seconds, for a busy machine
 
 

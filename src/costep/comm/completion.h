@@ -31,6 +31,7 @@ class Completion {
   /// If set, a wait is a hold of this meter's, for the call with that number.
   std::shared_ptr<Meter> meter;
   std::atomic<std::int64_t> call = 0;
+  bool is_message = false;
 
   bool done() const { return done_.load(std::memory_order_acquire); }
   int source() const { return source_; }

@@ -136,6 +136,7 @@ Work Group::transfer(bool sending, const at::Tensor& tensor, int peer,
         }
       });
   completion->meter = state_->meter;
+  completion->is_message = true;
   detail::Transfer transfer{sending, piece, tensor.scalar_type(),
                             peer,    tag,   timeout()};
   transfer.done = [group = state_, completion, slow,

@@ -13,14 +13,15 @@ namespace costep::detail {
 namespace {
 
 Lineage lineage_of(int size, const std::optional<Store>& store,
-                   const Origin& origin) {
+                   const Origin& origin, const std::string& token) {
   if (origin.parent == nullptr) {
     std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
     return {store, std::move(ranks)};
   }
   const Lineage& above = origin.parent->lineage;
-  Lineage own{.store = above.store, .id = c10::get_hash(above.id, origin.name)};
+  Lineage own{
+      .store = above.store, .id = c10::get_hash(token), .family = above.family};
   for (const int member : origin.members) {
     own.ranks.push_back(above.ranks.at(member));
   }
@@ -36,19 +37,26 @@ std::string first_line_of(const std::exception_ptr& error) {
 
 GroupState::GroupState(int rank, int size, std::unique_ptr<Backend> backend,
                        std::optional<Store> store, GroupOptions options,
-                       const Origin& origin)
+                       const Origin& origin, const std::string& token)
     : rank(rank),
       size(size),
       options(std::move(options)),
       store(std::move(store)),
       backend(std::move(backend)),
       timeout(this->options.timeout),
-      lineage(lineage_of(size, this->store, origin)),
+      lineage(lineage_of(size, this->store, origin, token)),
       meter(std::make_shared<Meter>(
           origin.parent != nullptr ? origin.parent->meter : nullptr,
-          lineage.id)) {}
+          lineage.id)) {
+  const std::scoped_lock lock(lineage.family->mutex);
+  lineage.family->groups.insert(this);
+}
 
-GroupState::~GroupState() { sequencer->stop(); }
+GroupState::~GroupState() {
+  sequencer->stop();
+  const std::scoped_lock lock(lineage.family->mutex);
+  lineage.family->groups.erase(this);
+}
 
 std::shared_ptr<GroupState> GroupState::rehearsal(int rank, int size) {
   return std::make_shared<GroupState>(rank, size, nullptr, std::nullopt,
@@ -60,7 +68,7 @@ void GroupState::in_turn(c10::function_ref<void()> body) {
     body();
     return;
   }
-  const Meter::Hold hold(meter.get(), &collectives);
+  const Meter::Hold hold(meter.get(), &collectives, /*binds=*/true);
   // The calls ahead have deadlines. After an interrupt they end at once.
   std::exception_ptr interrupted;
   sequencer->take([&] {

@@ -21,14 +21,14 @@ std::string first_line_of(const std::exception_ptr& error);
 struct Origin {
   const GroupState* parent = nullptr;
   std::vector<int> members;
-  std::uint64_t name = 0;  ///< tells it from the parent's other subgroups
 };
 
 /// A group's place below the *job*, which is its topmost ancestor.
 struct Lineage {
   std::optional<Store> store;  ///< the job's
   std::vector<int> ranks;      ///< the members' ranks in the job
-  std::uint64_t id = 0;        ///< 0 for the job itself
+  std::uint64_t id = 0;        ///< 0 for the job itself, or else random
+  std::shared_ptr<Family> family = std::make_shared<Family>();
 };
 
 /// What the handles of one rank's group share.
@@ -36,7 +36,7 @@ class GroupState {
  public:
   GroupState(int rank, int size, std::unique_ptr<Backend> backend,
              std::optional<Store> store, GroupOptions options,
-             const Origin& origin = {});
+             const Origin& origin = {}, const std::string& token = {});
   GroupState(const GroupState&) = delete;
   GroupState& operator=(const GroupState&) = delete;
   ~GroupState();

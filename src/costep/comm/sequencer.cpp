@@ -4,9 +4,21 @@
 
 namespace costep::detail {
 
+std::uint64_t Sequencer::issue() {
+  const std::thread::id caller = std::this_thread::get_id();
+  sole_caller_ =
+      issued_ == 0 || caller == sole_caller_ ? caller : std::thread::id();
+  return issued_++;
+}
+
+bool Sequencer::waits_for(std::thread::id thread) {
+  const std::lock_guard lock(mutex_);
+  return serving_ == issued_ && sole_caller_ == thread;
+}
+
 void Sequencer::take(c10::function_ref<void()> meanwhile) {
   std::unique_lock lock(mutex_);
-  const std::uint64_t ticket = issued_++;
+  const std::uint64_t ticket = issue();
   while (serving_ != ticket) {
     if (!changed_.wait_for(lock, Deadline::kSlice,
                            [&] { return serving_ == ticket; })) {
@@ -33,7 +45,7 @@ void Sequencer::enqueue(std::function<void()> job) {
     if (!thread_.started()) {
       thread_.start([self = shared_from_this()] { self->serve(); });
     }
-    jobs_.push_back({issued_++, std::move(job)});
+    jobs_.push_back({issue(), std::move(job)});
   }
   changed_.notify_all();
 }

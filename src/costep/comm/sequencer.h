@@ -33,6 +33,9 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   /// Runs `job` in its turn, and destroys it after the turn.
   void enqueue(std::function<void()> job);
 
+  /// Whether all calls have ended, and `thread` alone has made them.
+  bool waits_for(std::thread::id thread);
+
   /// Ends the thread. No job may be left.
   void stop();
 
@@ -45,6 +48,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   bool job_is_next() const {
     return !jobs_.empty() && jobs_.front().ticket == serving_;
   }
+  std::uint64_t issue();
   void run_next_job(std::unique_lock<std::mutex>& lock);
   void serve();
 
@@ -52,6 +56,7 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   std::condition_variable changed_;
   std::uint64_t issued_ = 0;
   std::uint64_t serving_ = 0;
+  std::thread::id sole_caller_;  // none once there has been a second
   std::deque<Job> jobs_;
   bool stopping_ = false;
   std::atomic<std::thread::id> holder_;

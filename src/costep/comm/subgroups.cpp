@@ -56,8 +56,7 @@ Group subgroup(GroupState& parent, int color, int key, std::uint64_t layout) {
     const auto rank = std::ranges::find(members, parent.rank) - members.begin();
     result = Group(GroupState::connect(
         parent.store->under(c10::str("split/", color)), static_cast<int>(rank),
-        static_cast<int>(members.size()), options, watch,
-        {&parent, members, c10::get_hash(parent.collectives.load(), color)}));
+        static_cast<int>(members.size()), options, watch, {&parent, members}));
   });
   return result;
 }

@@ -66,7 +66,7 @@ void Completion::then(Callback callback) {
 }
 
 bool Completion::wait(std::chrono::milliseconds limit) {
-  const Meter::Hold hold(meter.get(), &call);
+  const Meter::Hold hold(meter.get(), &call, !is_message && limit.count() == 0);
   if (make_way && !done()) {
     make_way();
   }

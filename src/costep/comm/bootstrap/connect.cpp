@@ -120,14 +120,14 @@ std::shared_ptr<GroupState> GroupState::connect(const Store& store, int rank,
   }
   options = resolve(std::move(options));
   Deadline deadline(options.timeout, watch);
-  const Store own = meet(store.under("costep"), rank, size, deadline);
+  const auto [own, token] = meet(store.under("costep"), rank, size, deadline);
   auto backend = make_backend(own, rank, size, options, deadline);
   // Rank 0 may serve the store, and must not leave while others still read it.
   Call joining{
       {.op = Op::kSplit}, 0, size, options.timeout, &options.interrupt};
   backend->barrier(joining);
   auto group = std::make_shared<GroupState>(rank, size, std::move(backend), own,
-                                            std::move(options), origin);
+                                            std::move(options), origin, token);
   if (group->options.gpu_backend) {
     connect_gpus(*group);
   }

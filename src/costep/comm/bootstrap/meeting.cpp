@@ -116,13 +116,13 @@ std::string answer(const Store& store, int rank, int size, Deadline& deadline) {
 
 }  // namespace
 
-Store meet(const Store& store, int rank, int size, Deadline& deadline) {
+Meeting meet(const Store& store, int rank, int size, Deadline& deadline) {
   const std::string token =
       rank == 0 ? new_token() : answer(store, rank, size, deadline);
   if (rank == 0) {
     invite(store, token, size, deadline);
   }
-  return store.under("session/" + token);
+  return {store.under("session/" + token), token};
 }
 
 }  // namespace costep::detail

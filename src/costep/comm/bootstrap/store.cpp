@@ -9,9 +9,9 @@
 
 #include <charconv>
 #include <cstring>
-#include <future>
 #include <thread>
 
+#include "costep/base/abandonable.h"
 #include "costep/comm/bootstrap/host.h"
 #include "costep/comm/bootstrap/log_store.h"
 #include "costep/error.h"
@@ -29,30 +29,22 @@ auto guarded(const Action& action) {
   }
 }
 
-/// Runs `action` on a thread that can be left behind. c10d waits without limit
-/// for a frozen process that serves a store, or that holds its file's lock.
+/// c10d waits without limit for a frozen process that serves a store, or that
+/// holds its file's lock.
 template <class Action>
 auto bounded(Action action, Deadline& deadline) {
-  std::packaged_task<decltype(action())()> task(
+  Abandonable<decltype(action())> call(
       [action = std::move(action)] { return guarded(action); });
-  auto result = task.get_future();
-  std::thread thread(std::move(task));
-  try {
-    // A healthy store gets time to answer even when the deadline has passed.
-    result.wait_for(std::chrono::seconds(1));
-    while (result.wait_for(Deadline::kSlice) != std::future_status::ready) {
-      if (deadline.expired()) {
-        throw CommError(c10::str(
-            "the rendezvous store has not answered after ", deadline.seconds(),
-            " s; the process that serves or locks it may be frozen"));
-      }
+  // A healthy store gets time to answer even when the deadline has passed.
+  call.ends_within(std::chrono::seconds(1));
+  while (!call.ends_within(Deadline::kSlice)) {
+    if (deadline.expired()) {
+      throw CommError(c10::str(
+          "the rendezvous store has not answered after ", deadline.seconds(),
+          " s; the process that serves or locks it may be frozen"));
     }
-  } catch (...) {
-    thread.detach();
-    throw;
   }
-  thread.join();
-  return result.get();
+  return call.take();
 }
 
 c10::intrusive_ptr<c10d::Store> innermost(

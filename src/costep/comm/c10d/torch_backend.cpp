@@ -3,7 +3,6 @@
 #include "costep/comm/c10d/torch_backend.h"
 
 #include <c10/util/ScopeExit.h>
-#include <c10/util/hash.h>
 
 #include "costep/comm/c10d/handoff_lock.h"
 #include "costep/comm/c10d/torch_work.h"
@@ -347,9 +346,7 @@ c10::intrusive_ptr<c10d::Backend> detail::connect_backend(
   Origin origin;
   if (world != nullptr) {
     const auto& ranks = request.global_ranks_in_group;
-    origin = {&state_of(*world),
-              {ranks.begin(), ranks.end()},
-              c10::get_hash(request.group_id, ranks)};
+    origin = {&state_of(*world), {ranks.begin(), ranks.end()}};
     watch = origin.parent->watch(origin.members);
     options.interrupt = origin.parent->options.interrupt;
   }

@@ -36,13 +36,13 @@ class Store {
 #endif
 
 #define USE_C10D_GLOO
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <csignal>
-#include <future>
-#include <thread>
 
+#include "costep/base/abandonable.h"
 #include "costep/base/environment.h"
 #include "costep/comm/group_state.h"
 #include "costep/comm/network/backends.h"
@@ -122,13 +122,17 @@ using Gloo = c10d::ProcessGroupGloo;
 /// that is merely slow. Each call brings its own.
 constexpr std::chrono::seconds kLeastPatience(30);
 
+std::string cannot_connect(int rank, const std::string& address,
+                           const std::string& cause) {
+  return c10::str("rank ", rank, " cannot connect through Gloo from ", address,
+                  " (GLOO_SOCKET_IFNAME picks another interface): ", cause);
+}
+
 c10::intrusive_ptr<Gloo> make_gloo(const c10::intrusive_ptr<AddressBook>& book,
                                    int rank, int size,
                                    const std::string& address,
                                    std::chrono::milliseconds timeout) try {
-  const auto options =
-      Gloo::Options::create(std::clamp<std::chrono::milliseconds>(
-          c10d_timeout(timeout), kLeastPatience, std::chrono::minutes(5)));
+  const auto options = Gloo::Options::create(timeout);
   // One device, so that closing one context closes all connections.
   const std::string names = variable("GLOO_SOCKET_IFNAME");
   options->devices = {names.empty() ? Gloo::createDeviceForHostname(address)
@@ -137,16 +141,14 @@ c10::intrusive_ptr<Gloo> make_gloo(const c10::intrusive_ptr<AddressBook>& book,
   options->threads = 1;
   return c10::make_intrusive<Gloo>(book, rank, size, options);
 } catch (const std::exception&) {
-  throw CommError(c10::str("rank ", rank, " cannot connect through Gloo from ",
-                           address,
-                           " (GLOO_SOCKET_IFNAME picks another interface): ",
-                           first_line_of(std::current_exception())));
+  throw CommError(
+      cannot_connect(rank, address, first_line_of(std::current_exception())));
 }
 
 }  // namespace
 
 // Gloo waits for a dead peer several times as long as its timeout, and cannot
-// be interrupted. So it connects on a thread that can be left behind.
+// be interrupted.
 std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              int size,
                                              const std::string& address,
@@ -154,38 +156,37 @@ std::unique_ptr<NetworkBackend> connect_gloo(const Store& store, int rank,
                                              Deadline& deadline) {
   survive_broken_pipes();
   const auto book = c10::make_intrusive<AddressBook>();
-  std::packaged_task<c10::intrusive_ptr<Gloo>()> task(
-      [=] { return make_gloo(book, rank, size, address, timeout); });
-  auto gloo = task.get_future();
-  std::thread thread(std::move(task));
-  try {
-    int round = 0;
-    while (gloo.wait_for(std::chrono::milliseconds(1)) !=
-           std::future_status::ready) {
-      book->serve([&](const std::string& own) {
-        return store.exchange(std::to_string(round++), rank, size, own,
-                              deadline);
-      });
-      try {
-        deadline.expired();  // for the interrupt; Gloo has its own limit
-      } catch (const CommError&) {
-        // A peer may have connected, and left since.
-        if (gloo.wait_for(std::chrono::milliseconds(200)) !=
-            std::future_status::ready) {
-          throw;
-        }
+  const auto close = c10::make_scope_exit([&] { book->close(); });
+  const auto patience = std::clamp<std::chrono::milliseconds>(
+      c10d_timeout(timeout), kLeastPatience, std::chrono::minutes(5));
+  Abandonable<c10::intrusive_ptr<Gloo>> gloo(
+      [=] { return make_gloo(book, rank, size, address, patience); });
+  Clock::time_point met = Clock::now();
+  for (int round = 0; !gloo.ends_within(std::chrono::milliseconds(1));) {
+    book->serve([&](const std::string& own) {
+      auto all =
+          store.exchange(std::to_string(round++), rank, size, own, deadline);
+      met = Clock::now();
+      return all;
+    });
+    try {
+      deadline.expired();  // for the interrupt
+    } catch (const CommError&) {
+      // A peer may have connected, and left since.
+      if (!gloo.ends_within(std::chrono::milliseconds(200))) {
+        throw;
       }
     }
-  } catch (...) {
-    book->close();
-    thread.detach();
-    throw;
+    if (Clock::now() - met > patience) {
+      throw CommError(cannot_connect(rank, address,
+                                     c10::str("a peer has not answered after ",
+                                              patience.count() / 1000, " s")));
+    }
   }
-  book->close();
-  thread.join();
+  const c10::intrusive_ptr<Gloo> backend = gloo.take();
   const auto group =
       c10::make_intrusive<c10d::ProcessGroup>(store.unwrap(), rank, size);
-  group->setBackend(at::kCPU, c10d::ProcessGroup::GLOO, gloo.get());
+  group->setBackend(at::kCPU, c10d::ProcessGroup::GLOO, backend);
   group->setDefaultBackend(c10d::ProcessGroup::GLOO);
   return std::make_unique<C10dBackend>(group, /*own_gloo=*/true);
 }

@@ -53,16 +53,22 @@ void Meter::count_failure() {
   }
 }
 
-Meter::Hold::Hold(Meter* meter, const std::atomic<std::int64_t>* call)
+Meter::Hold::Hold(Meter* meter, const std::atomic<std::int64_t>* call,
+                  bool binds)
     : meter_(open_holds++ == 0 ? meter : nullptr),
       call_(call),
-      start_(meter_ != nullptr ? Clock::now() : Clock::time_point()) {}
+      start_(meter_ != nullptr ? Clock::now() : Clock::time_point()) {
+  if (meter_ != nullptr && binds) {
+    meter_->held.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  }
+}
 
 Meter::Hold::~Hold() {
   --open_holds;
   if (meter_ == nullptr) {
     return;
   }
+  meter_->held.store({}, std::memory_order_relaxed);
   const std::chrono::nanoseconds length = Clock::now() - start_;
   const std::int64_t call = *call_;
   for (Meter* each = meter_; each; each = each->parent_.get()) {

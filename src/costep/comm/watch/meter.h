@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "costep/base/deadline.h"
@@ -49,10 +50,11 @@ class Meter {
   /// Times a hold, unless this thread is in one already. `call` is read at its
   /// end, and is 0 for a hold that the other ranks do not share. Without a
   /// meter it times nothing, which suits a thread that works in the background.
+  /// A hold `binds` if it cannot end before the group's present call does.
   class Hold {
    public:
-    Hold() : Hold(nullptr, nullptr) {}
-    Hold(Meter* meter, const std::atomic<std::int64_t>* call);
+    Hold() : Hold(nullptr, nullptr, false) {}
+    Hold(Meter* meter, const std::atomic<std::int64_t>* call, bool binds);
     Hold(const Hold&) = delete;
     Hold& operator=(const Hold&) = delete;
     ~Hold();
@@ -78,6 +80,7 @@ class Meter {
   std::atomic<std::int64_t> bytes = 0;
   std::atomic<Clock::rep> waited = 0;
   std::atomic<bool> has_failure = false;
+  std::atomic<std::thread::id> held;  ///< a thread whose hold binds, if any
 
  private:
   const std::shared_ptr<Meter> parent_;

@@ -43,7 +43,7 @@ std::chrono::seconds slow_wait_limit() {
 
 void SlowWait::tick() {
   const std::scoped_lock lock(mutex_);
-  if (stage_ >= Stage::kReported || group_.slow_wait.count() == 0) {
+  if (stage_ == Stage::kEnded || group_.slow_wait.count() == 0) {
     return;
   }
   start_ = start_.value_or(Clock::now());
@@ -51,9 +51,24 @@ void SlowWait::tick() {
   if (stage_ == Stage::kQuiet && 6 * elapsed >= group_.slow_wait) {
     stage_ = Stage::kPosted;
     post(describe_());
-  } else if (elapsed >= group_.slow_wait) {
+  } else if (stage_ == Stage::kPosted && elapsed >= group_.slow_wait) {
     stage_ = Stage::kReported;
     report();
+  }
+  if (stage_ != Stage::kQuiet && call_ != 0 &&
+      30 * (Clock::now() - searched_) >= group_.slow_wait) {
+    refuse_deadlock();
+    searched_ = Clock::now();
+  }
+}
+
+void SlowWait::refuse_deadlock() {
+  std::optional<std::string> cause;
+  with_store(group_, [&](const Store& store, Deadline& deadline) {
+    cause = search_.look(group_, describe_(), store, deadline);
+  });
+  if (cause) {
+    throw CommError(*cause);
   }
 }
 

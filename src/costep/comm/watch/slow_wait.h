@@ -7,18 +7,18 @@
 // call under its group, and a description under its rank in the job. At the
 // limit it reads the others' notes. A rank that has not posted the same number
 // is *missing*. The first of the ranks that wait together prints the line.
+//
+// From its first note on, a collective also looks for a deadlock (deadlock.h).
 
 #include <functional>
 #include <mutex>
 #include <optional>
 
-#include "costep/base/deadline.h"
+#include "costep/comm/watch/deadlock.h"
 
 namespace costep::detail {
 
-class GroupState;
-
-/// COSTEP_SLOW_WAIT, or 30 s. With 0 nothing is printed.
+/// COSTEP_SLOW_WAIT, or 30 s. With 0 nothing is printed or looked for.
 std::chrono::seconds slow_wait_limit();
 
 class SlowWait {
@@ -35,7 +35,7 @@ class SlowWait {
   SlowWait& operator=(const SlowWait&) = delete;
   ~SlowWait() { end(); }
 
-  /// Call this about once a slice while waiting.
+  /// Call this about once a slice while waiting. Throws in a deadlock.
   void tick();
 
   /// The time so far has been this rank's own work.
@@ -49,6 +49,7 @@ class SlowWait {
 
   void post(const std::string& doing) const;
   void report() const;
+  void refuse_deadlock();
 
   const GroupState& group_;
   std::function<std::string()> describe_;
@@ -57,6 +58,8 @@ class SlowWait {
   std::mutex mutex_;
   std::optional<Clock::time_point> start_;
   Stage stage_ = Stage::kQuiet;
+  DeadlockSearch search_;
+  Clock::time_point searched_;
 };
 
 }  // namespace costep::detail

@@ -160,7 +160,8 @@ class Hooked final : public Destination {
   void finish(Bucket& bucket) override {
     if (const auto wait = std::exchange(slots_[bucket.index].wait, nullptr)) {
       ++waits_;
-      const Meter::Hold hold(meter_ ? &*meter_ : nullptr, &waits_);
+      const Meter::Hold hold(meter_ ? &*meter_ : nullptr, &waits_,
+                             /*binds=*/false);
       wait();
     }
     bucket.deliver();

@@ -104,7 +104,8 @@ Links::Links(const std::string& name,
       fast_path(rank, rendezvous.size) {
   const int size = rendezvous.size;
   const auto store =
-      costep::detail::meet(rendezvous.store.under("rpc"), rank, size, deadline);
+      costep::detail::meet(rendezvous.store.under("rpc"), rank, size, deadline)
+          .store;
 
   inbound.set(ZMQ_MAXMSGSIZE, static_cast<int64_t>(wire::kMaxFrameBytes));
   inbound.set(ZMQ_BACKLOG, SOMAXCONN);
