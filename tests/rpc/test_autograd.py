@@ -282,6 +282,29 @@ def test_the_hooks_of_a_leafs_accumulator_run():
     assert seen == [(name, (2 * x).tolist()) for name in "ab"]
 
 
+@pytest.mark.parametrize("mode", ["all", "any"])
+def test_a_hook_on_several_tensors_runs_once_a_pass(mode):
+    def seen_in(call, backward):
+        near, far, unused, seen = leaf(2), leaf(2, seed=1), leaf(2) * 1, []
+        watched = near * 2, far * 3, unused
+        torch.autograd.graph.register_multi_grad_hook(
+            watched, seen.append, mode=mode
+        )
+        loss = watched[0].square().sum() + call(torch.square, watched[1]).sum()
+        backward(loss)
+        return seen
+
+    expected = seen_in(lambda f, x: f(x), torch.Tensor.backward)
+    with autograd.context() as context_id:
+        seen = seen_in(
+            lambda f, x: rpc.rpc_sync(1, f, (x,)),
+            lambda loss: autograd.backward(context_id, [loss]),
+        )
+    assert len(seen) == 1
+    if mode == "all":
+        assert_close(seen, expected)
+
+
 def test_what_would_be_silently_skipped_is_refused():
     group = dist.ProcessGroup(dist.HashStore(), 0, 1)
     reduced, stepped = leaf(2), leaf(2)

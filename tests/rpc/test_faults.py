@@ -2,6 +2,7 @@ import ctypes
 import functools
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -180,3 +181,38 @@ def forks(rank, size):
 
 def test_a_forked_child_disturbs_nothing():
     assert run_job(forks, 2) == [True, True]
+
+
+def forks_with_tensors(rank, size):
+    init(rank, size)
+    expected = torch.arange(1 << 16)
+    kept, dropped = (
+        rpc.rpc_sync(1 - rank, torch.arange, (1 << 16,)) for _ in range(2)
+    )
+    go, say_go = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(go, 1)
+        is_intact = (dropped.numpy() == expected.numpy()).all()
+        is_intact &= kept[0].item() == 0
+        kept.numpy()[1:] = -2
+        os._exit(0 if is_intact else 1)
+    kept[0] = expected[0] = -1
+    del dropped
+    for _ in range(4):  # which would take the block that is free now
+        assert not rpc.rpc_sync(1 - rank, torch.zeros_like, (kept,)).any()
+    os.write(say_go, b".")
+    status = os.waitpid(child, 0)[1]
+    rpc.shutdown()
+    return status, torch.equal(kept, expected)
+
+
+def test_a_forked_child_has_its_own_copy_of_a_received_tensor():
+    assert run_job(forks_with_tensors, 2) == [(0, True)] * 2
+
+
+def test_a_frozen_store_is_no_hang():
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        url = f"tcp://127.0.0.1:{mute.getsockname()[1]}"
+        options = rpc.RpcBackendOptions(init_method=url, init_timeout=0.5)
+        with pytest.raises(CommError, match="has not answered"):
+            rpc.init_rpc("w", None, 1, 2, options)

@@ -3,12 +3,14 @@
 import atexit
 import os
 import threading
+from concurrent.futures import Future, wait
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from costep import _rpc
-from costep._errors import UsageError
+from costep._errors import CommError, UsageError
 from costep._torch_private import default_store
 from costep.rpc._options import BackendType, RpcBackendOptions
 from costep.rpc._worker import State, current
@@ -17,6 +19,7 @@ _ONE_A_PROCESS = (
     "RPC is already initialized. A Python process is one worker, so workers "
     "cannot be thread ranks"
 )
+_C10D_OVERRUN = 2  # seconds in which its own error, which says more, may come
 
 
 def _given(value: int | None, variable: str) -> int | None:
@@ -25,18 +28,36 @@ def _given(value: int | None, variable: str) -> int | None:
     return _rpc.number_in(variable)
 
 
+def _meet_at(
+    url: str, rank: int | None, size: int | None, timeout: float
+) -> _rpc.Rendezvous:
+    """On a thread, since c10d waits without limit for a frozen server."""
+    seconds = timeout or 1e6
+    meeting = dist.rendezvous(
+        url,
+        -1 if rank is None else rank,
+        -1 if size is None else size,
+        timeout=timedelta(seconds=seconds),
+    )
+    outcome: Future[Any] = Future()
+
+    def meet() -> None:
+        try:
+            outcome.set_result(next(meeting))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=meet, daemon=True).start()
+    if not wait([outcome], seconds + _C10D_OVERRUN).done:
+        raise CommError(f"{url} has not answered after {seconds:g} s")
+    return _rpc.Rendezvous(*outcome.result())
+
+
 def _rendezvous(
     options: RpcBackendOptions, rank: int | None, size: int | None
 ) -> _rpc.Rendezvous:
     if options.init_method != "env://":
-        limit = timedelta(seconds=options.init_timeout or 1e6)
-        meeting = dist.rendezvous(
-            options.init_method,
-            -1 if rank is None else rank,
-            -1 if size is None else size,
-            timeout=limit,
-        )
-        return _rpc.Rendezvous(*next(meeting))
+        return _meet_at(options.init_method, rank, size, options.init_timeout)
     if (
         dist.is_initialized()
         and size in (None, dist.get_world_size())

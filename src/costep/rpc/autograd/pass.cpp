@@ -16,6 +16,7 @@ namespace {
 using torch::autograd::AccumulateGrad;
 using torch::autograd::AnomalyMode;
 using torch::autograd::Edge;
+using torch::autograd::GraphTask;
 using torch::autograd::Node;
 using Tensors = std::vector<at::Tensor>;
 
@@ -32,10 +33,31 @@ class Driver final : public Node {
   const std::function<void()>* work_;
 };
 
-// Nodes and hooks ask PyTorch's engine about the running pass: checkpointing,
-// for one, recomputes once for each. So the work runs as a node of the
-// engine's.
-void run_in_engine(bool retain_graph, const std::function<void()>& work) {
+// The engine exports its running task only through one of its members.
+GraphTask& running_task() {
+  const auto* member = reinterpret_cast<const std::byte*>(
+      torch::autograd::get_current_graph_task_nodes_in_graph());
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"
+  const std::size_t offset = offsetof(GraphTask, nodes_in_graph_);
+#pragma GCC diagnostic pop
+  return *reinterpret_cast<GraphTask*>(const_cast<std::byte*>(member - offset));
+}
+
+// Nodes and hooks ask PyTorch's engine about the running pass: checkpointing
+// recomputes once for each, and register_multi_grad_hook waits for the nodes
+// that it will reach. So the work runs as a node of the engine's, whose task
+// takes on the identity of the whole pass.
+void run_in_engine(bool retain_graph, Pass::Identity& identity,
+                   const std::function<void()>& run_nodes) {
+  const std::function<void()> work = [&] {
+    GraphTask& task = running_task();
+    task.id_ = identity.id.value_or(task.id_);
+    identity.id = task.id_;
+    task.nodes_in_graph_.swap(identity.nodes);
+    run_nodes();
+    task.nodes_in_graph_.swap(identity.nodes);
+  };
   const at::Tensor token = at::empty({});
   const NodePointer driver = make_node<Driver>(&work);
   driver->add_input_metadata(token);
@@ -152,6 +174,7 @@ std::map<int, std::vector<uint64_t>> Pass::expect(const Edges& edges) {
         Task& task = tasks_[edge.function.get()];
         if (task.missing++ == 0) {
           task.node = edge.function;
+          identity_.nodes.insert(edge.function.get());
           unvisited.push_back(edge.function.get());
         }
       }
@@ -268,7 +291,7 @@ bool Pass::run(const Edges& edges, Tensors gradients, bool retain_graph,
   const EnterScope scope(
       {.depth = Scope::current().depth, .grad_enabled = false});
   std::exception_ptr error;
-  run_in_engine(retain_graph, [&] {
+  run_in_engine(retain_graph, identity_, [&] {
     try {
       for (size_t i = 0; i < edges.size(); ++i) {
         feed(edges[i], std::move(gradients.at(i)));

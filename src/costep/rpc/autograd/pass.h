@@ -3,8 +3,10 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <queue>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "costep/optim/backward_watch.h"
@@ -33,6 +35,12 @@ class Pass {
  public:
   using Edges = std::vector<torch::autograd::Edge>;
   using Deliver = std::function<void(int worker, Parcel)>;
+
+  /// What PyTorch's engine says about this pass, in each of its runs.
+  struct Identity {
+    std::optional<uint64_t> id;
+    std::unordered_set<torch::autograd::Node*> nodes;
+  };
 
   explicit Pass(Context& context) : context_(context) {}
 
@@ -63,6 +71,7 @@ class Pass {
 
   Context& context_;
   std::mutex mutex_;
+  Identity identity_;
   std::unordered_map<torch::autograd::Node*, Task> tasks_;
   // The latest node runs first, as in PyTorch, which frees memory early.
   std::priority_queue<std::pair<uint64_t, torch::autograd::Node*>> ready_;

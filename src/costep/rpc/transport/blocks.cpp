@@ -1,10 +1,14 @@
 #include "costep/rpc/transport/blocks.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <unordered_set>
 
 #include "costep/comm/local/socket.h"
 #include "costep/detail/rpc/bytes.h"
@@ -22,8 +26,7 @@ constexpr int64_t kDataOffset = costep::detail::kCacheLine;
 
 // The kernel allows a process about 65000 mappings, so one that keeps many
 // received tensors has the later ones copied out.
-constexpr int kMostHeld = 8192;
-std::atomic<int> held_in_process = 0;
+constexpr size_t kMostHeld = 8192;
 
 enum Turn : uint32_t { kSent, kHeld, kFree, kRetired };
 
@@ -37,21 +40,87 @@ bool pass_turn(std::byte* block, uint32_t from, Turn to) {
   return turn_of(block).compare_exchange_strong(from, to);
 }
 
-/// A tensor's hold on its block.
-struct Tenancy {
-  explicit Tenancy(std::shared_ptr<Mapping> block) : block(std::move(block)) {
-    ++held_in_process;
+}  // namespace
+
+class ReceivedBlock {
+ public:
+  ReceivedBlock(int descriptor, int64_t bytes)
+      : mapping(descriptor, 0, bytes),
+        spare_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_NORESERVE, descriptor, 0)) {
+    if (spare_ == MAP_FAILED) {
+      costep::detail::throw_errno("cannot map a block of shared memory");
+    }
   }
-  ~Tenancy() {
-    --held_in_process;
-    // A forked child shares the block with a parent that may still use it.
-    if (getpid() == process) {
-      pass_turn(block->data(), kHeld, kFree);
+  ReceivedBlock(const ReceivedBlock&) = delete;
+  ReceivedBlock& operator=(const ReceivedBlock&) = delete;
+  ~ReceivedBlock() {
+    if (spare_ != nullptr) {
+      munmap(spare_, mapping.bytes());
     }
   }
 
-  std::shared_ptr<Mapping> block;
-  pid_t process = getpid();
+  /// Other threads may use the tensor meanwhile: the change is atomic, and the
+  /// private mapping shows what they have written until then.
+  void make_private() {
+    if (spare_ != nullptr) {
+      turn_of(mapping.data()) = kRetired;
+      if (mremap(spare_, mapping.bytes(), mapping.bytes(),
+                 MREMAP_MAYMOVE | MREMAP_FIXED, mapping.data()) != MAP_FAILED) {
+        spare_ = nullptr;
+      }
+    }
+  }
+
+  const Mapping mapping;
+
+ private:
+  void* spare_;
+};
+
+namespace {
+
+/// The blocks under the living tensors of this process.
+struct Held {
+  Held() {
+    const auto unlock = [] { get().mutex.unlock(); };
+    pthread_atfork(
+        [] {
+          get().mutex.lock();
+          std::ranges::for_each(get().blocks, &ReceivedBlock::make_private);
+        },
+        unlock, unlock);
+  }
+
+  /// It is never destroyed, since a tensor may outlive any static object.
+  static Held& get() {
+    static Held* const held = new Held;
+    return *held;
+  }
+
+  std::mutex mutex;
+  std::unordered_set<ReceivedBlock*> blocks;
+};
+
+/// A tensor's hold on its block.
+struct Tenancy {
+  explicit Tenancy(std::shared_ptr<ReceivedBlock> own) : block(std::move(own)) {
+    Held& held = Held::get();
+    const std::lock_guard lock(held.mutex);
+    held.blocks.insert(block.get());
+    is_one_too_many = held.blocks.size() > kMostHeld;
+  }
+  Tenancy(const Tenancy&) = delete;
+  Tenancy& operator=(const Tenancy&) = delete;
+  ~Tenancy() {
+    Held& held = Held::get();
+    const std::lock_guard lock(held.mutex);
+    held.blocks.erase(block.get());
+    pass_turn(block->mapping.data(), kHeld, kFree);
+  }
+
+  std::shared_ptr<ReceivedBlock> block;
+  bool is_one_too_many;
 };
 
 }  // namespace
@@ -100,7 +169,7 @@ void BlockSource::trim(bool receiver_is_dead) {
   std::erase_if(blocks_, [&](const auto& entry) {
     std::byte* block = entry.second.mapping->data();
     return entry.second.leased < stale &&
-           (pass_turn(block, kHeld, kRetired) ||
+           (turn_of(block) == kRetired || pass_turn(block, kHeld, kRetired) ||
             pass_turn(block, kFree, kRetired) || receiver_is_dead);
   });
 }
@@ -115,19 +184,20 @@ c10::Storage BlockSink::take(uint32_t id, uint64_t bytes) {
       break;
     }
     blocks_[last_id_] =
-        std::make_shared<Mapping>(descriptor.get(), 0, status.st_size);
+        std::make_shared<ReceivedBlock>(descriptor.get(), status.st_size);
   }
   const auto found = blocks_.find(id);
-  wire::require(
-      found != blocks_.end() &&
-          std::cmp_less_equal(kDataOffset + bytes, found->second->bytes()) &&
-          pass_turn(found->second->data(), kSent, kHeld),
-      "a tensor names shared memory that was not sent");
-  std::byte* data = found->second->data() + kDataOffset;
+  wire::require(found != blocks_.end() &&
+                    std::cmp_less_equal(kDataOffset + bytes,
+                                        found->second->mapping.bytes()) &&
+                    pass_turn(found->second->mapping.data(), kSent, kHeld),
+                "a tensor names shared memory that was not sent");
+  std::byte* data = found->second->mapping.data() + kDataOffset;
+  auto* tenancy = new Tenancy(found->second);
   c10::DataPtr pointer(
-      data, new Tenancy(found->second),
-      [](void* tenancy) { delete static_cast<Tenancy*>(tenancy); }, c10::kCPU);
-  if (held_in_process > kMostHeld) {
+      data, tenancy, [](void* own) { delete static_cast<Tenancy*>(own); },
+      c10::kCPU);
+  if (tenancy->is_one_too_many) {
     c10::DataPtr copy = c10::GetCPUAllocator()->allocate(bytes);
     std::memcpy(copy.get(), data, bytes);
     pointer = std::move(copy);
@@ -138,7 +208,7 @@ c10::Storage BlockSink::take(uint32_t id, uint64_t bytes) {
 
 void BlockSink::trim() {
   std::erase_if(blocks_, [](const auto& entry) {
-    return turn_of(entry.second->data()) == kRetired;
+    return turn_of(entry.second->mapping.data()) == kRetired;
   });
 }
 

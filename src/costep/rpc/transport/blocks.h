@@ -12,6 +12,11 @@
 //   sent -> held      the receiver, when the packet arrives
 //   held -> free      the receiver, when the tensor dies
 //   free or held -> retired    the sender, when it has not used it for a while
+//   held -> retired   the receiver, when it forks
+//
+// A forked child must get a tensor as it gets any other: copied on write. So
+// the receiver also maps each block privately, and before a fork that mapping
+// takes the place of the shared one under each living tensor.
 
 #include <c10/core/Storage.h>
 
@@ -63,6 +68,8 @@ class BlockSource {
   std::multimap<int64_t, Block> blocks_;  // By size.
 };
 
+class ReceivedBlock;
+
 /// The blocks that one worker receives from another. For one thread.
 class BlockSink {
  public:
@@ -78,8 +85,7 @@ class BlockSink {
  private:
   costep::detail::Descriptor socket_;
   uint32_t last_id_ = 0;
-  std::unordered_map<uint32_t, std::shared_ptr<costep::detail::Mapping>>
-      blocks_;
+  std::unordered_map<uint32_t, std::shared_ptr<ReceivedBlock>> blocks_;
 };
 
 }  // namespace costep::rpc::detail
