@@ -7,6 +7,7 @@ The stock run comes first. Each rank then compares the two.
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -86,12 +87,13 @@ def with_accelerate(folder):
                     optimizer.step()
                     scheduler.step()
                     optimizer.zero_grad()
-            if alone and accelerator.is_main_process:
-                with pytest.warns(UserWarning, match="one rank's replica"):
-                    accelerator.save_state(folder)
-            accelerator.wait_for_everyone()
-            accelerator.save_state(folder)
-            accelerator.wait_for_everyone()
+            if accelerator.is_main_process or not alone:
+                accelerator.save_state(folder)
+            dist.barrier()
+        if options:
+            with pytest.warns(UserWarning, match="one rank's replica"):
+                accelerator.get_state_dict(model)
+        accelerator.wait_for_everyone()
         if kind is Accelerator and not options:
             assert_ours(model, inner)
         weights = accelerator.unwrap_model(model).state_dict()
@@ -106,10 +108,14 @@ def with_accelerate(folder):
     assert_close(train(Accelerator, None, 1, resume=True), stock[None])
     for precision, expected in stock.items():
         assert_same(train(Accelerator, precision, 2), expected, precision)
-    for way in (PostLocalSGD(3, 1, **ALONE), DiLoCo(3, **ALONE)):
+    for way in (PostLocalSGD(5, 1, **ALONE), DiLoCo(5, **ALONE)):
         whole = train(Accelerator, None, 2, local_sgd=way)
-        train(Accelerator, None, 1, alone=True, local_sgd=way)
+        train(Accelerator, None, 1, local_sgd=way)  # ends between two turns
         assert_close(train(Accelerator, None, 1, True, local_sgd=way), whole)
+        train(Accelerator, None, 1, local_sgd=way)
+        train(Accelerator, None, 1, alone=True, local_sgd=way)
+        with pytest.warns(match="no replica") if RANK else nullcontext():
+            assert_alike(train(Accelerator, None, 1, True, local_sgd=way)[0])
         assert_alike(whole[0])
         assert not torch.allclose(whole[2], stock[None][2])
 

@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from costep._data_parallel import DistributedDataParallel
 from costep._errors import UsageError
 from costep._torch_private import count_process_groups
 from costep.integrations._local_sgd import PostLocalSGD
+from costep.integrations._replica_files import ReplicaFiles
 from costep.integrations._shared import (
     Pairing,
     backend_for,
@@ -36,8 +38,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     FSDP2 only that happens, and under DeepSpeed or Megatron nothing does.
 
     With `local_sgd`, the replicas are also averaged in `wait_for_everyone` and
-    `end_training`. Before an evaluation or a save, every rank calls one of
-    those or `synchronize`.
+    `end_training`. Before an evaluation or an export, every rank calls one of
+    those or `synchronize`. `save_state` keeps the replica of each rank that calls
+    it, so training resumes exactly if all do.
     """
 
     def __init__(
@@ -52,11 +55,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._pairing = Pairing(local_sgd)
         self._wrappers: list[DistributedDataParallel] = []
         self._group: dist.ProcessGroup | None = None
+        self._replica_files: ReplicaFiles | None = None
         backend = backend_for(self.device)
         parallelism = self.parallelism_config
         is_divided = parallelism and parallelism.non_data_parallel_size > 1
         if backend and self.distributed_type in _REPLICATED and not is_divided:
             self._group = _group_of(backend, timeout)
+            self._replica_files = local_sgd and ReplicaFiles(self._group)
         elif local_sgd and self.num_processes > 1:
             raise UsageError(
                 "local_sgd needs plain data parallelism on CPUs or GPUs, but "
@@ -141,21 +146,29 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().wait_for_everyone()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_saving()
-        return super().save_state(*args, **kwargs)
+        folder = super().save_state(*args, **kwargs)
+        if self._replica_files:
+            self._replica_files.save(self, Path(folder))
+        return folder
 
-    def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_saving()
-        return super().get_state_dict(*args, **kwargs)
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        folders: list[str] = []  # the parent may choose it
+        with self.register_load_state_pre_hook(
+            lambda _, folder: folders.append(folder)
+        ):
+            super().load_state(*args, **kwargs)
+        if self._replica_files:
+            self._replica_files.load(self, Path(folders[0]))
 
-    def _before_saving(self) -> None:
-        # Many programs save on one rank alone, so an averaging could hang.
-        if not self._pairing.is_synchronized():
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        # Many programs export on one rank alone, so an averaging could hang.
+        if unwrap and not self._pairing.is_synchronized():
             warnings.warn(
-                "this saves one rank's replica; for the average of all, let "
+                "this exports one rank's replica; for the average of all, let "
                 "every rank call accelerator.synchronize() first",
-                stacklevel=3,
+                stacklevel=2,
             )
+        return super().get_state_dict(model, unwrap)
 
     def end_training(self) -> None:
         self.synchronize()
