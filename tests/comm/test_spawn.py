@@ -2,12 +2,14 @@
 
 import functools
 import os
+import random
 import signal
 import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,6 +134,21 @@ def test_each_thread_has_its_own_generator():
     drawn = costep.spawn(draw, 4, threads=True)
     torch.testing.assert_close(drawn, expected, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_each_thread_draws_other_random_numbers_as_a_process_would():
+    def draw(rank, between=lambda: None):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(rank % 2)
+        between()
+        split = torch.utils.data.random_split(range(20), [5, 15])[0].indices
+        return random.gauss(0, 1), np.random.rand(), split
+
+    expected = [draw(rank) for rank in range(4)]
+    before = random.getstate(), random.gauss
+    drawn = costep.spawn(lambda r: draw(r, dist.barrier), 4, threads=True)
+    assert drawn == expected
+    assert (random.getstate(), random.gauss) == before
 
 
 def test_the_callers_own_state_is_left_alone():
