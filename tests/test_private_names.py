@@ -46,6 +46,13 @@ def test_this_pytorch_has(name):
 def test_this_pytorch_has_the_names_that_are_used_as_text():
     replaced = [_torch_private.WORLD, *_torch_private.DEFAULT_GROUP_GLOBALS]
     assert set(replaced) <= set(vars(dist.distributed_c10d))
+    for name in (
+        "MAKE_STATE",
+        "FLATTEN_STATE",
+        "UNFLATTEN_STATE",
+        "CLIP_GRADIENTS",
+    ):
+        pkgutil.resolve_name(":".join(getattr(_torch_private, name)))
     called = {"_get_backend", "_device_types"}
     assert called <= set(dir(dist.ProcessGroup))
 

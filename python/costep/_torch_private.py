@@ -5,6 +5,8 @@ up, and refuses a use elsewhere in the package.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -35,6 +37,20 @@ WORLD = "_world"
 DEFAULT_GROUP_GLOBALS = ("_backend", "_default_pg_init_method")
 ATTACH_RECORDER = "_maybe_attach_flight_recorder"
 
+# Functions that costep wraps, each as its module and its name there.
+_STATE_DICT = "torch.distributed.checkpoint.state_dict"
+MAKE_STATE = (_STATE_DICT, "_init_optim_state")
+FLATTEN_STATE = (_STATE_DICT, "_flatten_optim_state_dict")
+UNFLATTEN_STATE = (_STATE_DICT, "_unflatten_optim_state_dict")
+CLIP_GRADIENTS = ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")
+
+
+@cache
+def wrap(target: tuple[str, str], around: Callable[..., Any]) -> None:
+    """From now on, `target(...)` calls `around(target, ...)`."""
+    module, name = import_module(target[0]), target[1]
+    setattr(module, name, partial(around, getattr(module, name)))
+
 
 def disable_dynamo(function: _F) -> _F:
     """Unlike torch.compiler.disable, imports the compiler only when called."""
@@ -48,14 +64,6 @@ def built_accelerator() -> str:
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
-
-
-def replace_state_maker(function: _F) -> _F:
-    """Swaps what gives an optimizer its first state, and returns the old."""
-    from torch.distributed.checkpoint import state_dict  # slow to import
-
-    old, state_dict._init_optim_state = state_dict._init_optim_state, function
-    return cast(_F, old)
 
 
 def global_step_hooks() -> set[object]:

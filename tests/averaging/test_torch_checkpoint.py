@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_state_dict,
     set_state_dict,
 )
@@ -29,23 +30,27 @@ def start(inner):
     return model, PostLocalSGDOptimizer(optimizer, averager)
 
 
-def state_of(run):
+def state_of(run, options=None):
     names = ("model_state_dict", "optim_state_dict")
-    return dict(zip(names, get_state_dict(*run), strict=True))
+    return dict(zip(names, get_state_dict(*run, options=options), strict=True))
 
 
+@pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("stop", [0, 3, 7])
 @pytest.mark.parametrize(
     "inner", [costep.optim.SGD, torch.optim.SGD, costep.optim.AdamW]
 )
-def test_saving_changes_nothing_and_resuming_is_exact(inner, stop):
+def test_saving_changes_nothing_and_resuming_is_exact(inner, stop, flat):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+
     def work(rank):
         expected = train(*start(inner), range(12))[stop:]
         run, resumed = start(inner), start(inner)
         if stop:
             train(*run, range(stop))
         run[1].zero_grad()
-        set_state_dict(*resumed, **copy.deepcopy(state_of(run)))
+        saved = copy.deepcopy(state_of(run, options))
+        set_state_dict(*resumed, **saved, options=options)
         assert_identical(train(*run, range(stop, 12)), expected)
         assert_identical(train(*resumed, range(stop, 12)), expected)
 

@@ -253,3 +253,14 @@ def test_user_hooks_and_a_change_of_dtype(apply, hooks_first):
         model(x).square().sum().backward()
     torch.optim.SGD(theirs.parameters(), lr=0.1).step()
     assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_clipping_after_the_update_raises(apply):
+    model, _ = twins()
+    handle = apply(torch.optim.SGD, model[0].parameters(), {"lr": 0.1})
+    model(batch()).sum().backward()
+    with pytest.raises(UsageError, match="too late"):
+        nn.utils.clip_grad_norm_(model[0].parameters(), 0.1)
+    assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0  # the others
+    handle.remove()
+    assert nn.utils.clip_grad_norm_(model[0].parameters(), 0.1) == 0

@@ -1,12 +1,21 @@
 """Runs an optimizer inside the backward pass."""
 
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim.optimizer import ParamsT
 
+from costep import _torch_private
+from costep._errors import UsageError
 from costep.optim._functional import require_twin
 from costep.optim._optimizer import Optimizer, params_of
+
+_applied: weakref.WeakKeyDictionary[Optimizer, None] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class InBackwardHandle:
         Every rank calls this if the parameters have been wrapped.
         """
         self.optimizer._mirror.leave_backward(self.optimizer)
+        _applied.pop(self.optimizer, None)
 
 
 def apply_optimizer_in_backward(
@@ -46,8 +56,8 @@ def apply_optimizer_in_backward(
     fuses the optimizer: it then updates from the average, with sharded state.
     PyTorch's wrapper raises, and other wrappers that average are not detected.
 
-    Nothing sees all gradients at once, so `clip_grad_norm_` would find nothing
-    to clip, and the loss must not be scaled. Step hooks run only in `step()`.
+    Nothing sees all gradients at once, so `clip_grad_norm_` raises, and the
+    loss must not be scaled. Step hooks run only in `step()`.
     Freeze the model first. If it shares weights, checkpoint activations with
     `use_reentrant=False`. If a pass fails halfway, the parameters that it has
     reached stay updated; call the optimizer's `zero_grad()` before the next.
@@ -83,4 +93,23 @@ def apply_optimizer_in_backward(
     optimizer._mirror.enter_backward(
         optimizer, accumulation_steps, bool(register_hook)
     )
+    _applied[optimizer] = None
+    _torch_private.wrap(_torch_private.CLIP_GRADIENTS, _clip_unless_applied)
     return InBackwardHandle(optimizer)
+
+
+def _clip_unless_applied(
+    clip: Callable[..., None], params: list[torch.Tensor], *rest: Any
+) -> None:
+    """A clipping that finds no gradient would pass for one that has worked."""
+    if all(param.grad is None for param in params):
+        clipped = set(map(id, params))
+        # Unlike an iteration, keyrefs() lets other thread ranks add theirs.
+        for optimizer in filter(None, (ref() for ref in _applied.keyrefs())):
+            if not clipped.isdisjoint(map(id, params_of(optimizer))):
+                raise UsageError(
+                    "clip_grad_norm_ comes too late: backward has applied "
+                    "these gradients. To clip, update in step(), or clamp each "
+                    "gradient in a hook"
+                )
+    clip(params, *rest)

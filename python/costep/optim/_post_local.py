@@ -21,9 +21,7 @@ from costep.optim._post_local_tensors import (
     moments_by_name,
 )
 from costep.optim._scaling import handed_on, scaling_of
-from costep.optim._torch_state_dict import spare_our_optimizers
-
-_IN_GROUP = "local_sgd"
+from costep.optim._torch_state_dict import IN_GROUP, spare_our_optimizers
 
 
 def _of_inner(name: str) -> Any:
@@ -154,7 +152,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
         # torch.distributed.checkpoint loads a tuple whole. From a dict it would
         # load only those tensors that a new averager has already.
         first, *others = saved["param_groups"]
-        saved["param_groups"] = [first | {_IN_GROUP: (own,)}, *others]
+        saved["param_groups"] = [first | {IN_GROUP: (own,)}, *others]
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -166,7 +164,7 @@ class PostLocalSGDOptimizer(torch.optim.Optimizer):
             saved = before(self, saved) or saved
         groups = [dict(group) for group in saved["param_groups"]]
         for group in groups:
-            for copy in group.pop(_IN_GROUP, ()):
+            for copy in group.pop(IN_GROUP, ()):
                 saved = copy | saved
         saved["param_groups"] = groups
         if "step" not in saved:
