@@ -347,6 +347,24 @@ def a_stopped_rank_leaves_the_others_training():
         assert re.search("saves step 8.*\n.* 2 ranks at step 8", job.log)
 
 
+def an_error_while_stopping_does_not_lose_the_save():
+    def build(_group):
+        if (job.folder / "stopped").exists() and job.once("raised"):
+            raise RuntimeError("DataLoader worker is killed by signal")
+        return elastic_job.build(job.mode)
+
+    def before(index, _group):
+        if index == 9 and job.once("stopped"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with new_job() as job:
+        saved = job.options["directory"] = job.folder / "saved"
+        job.start(1, before, build)
+        assert job.wait() == [-15]
+        assert costep.checkpoint.read(saved)["elastic_step"] == 8
+        assert not job.once("raised")
+
+
 def ranks_that_wait_for_more_save_when_stopped():
     with new_job(min_ranks=3) as job:
         saved = job.options["directory"] = job.folder / "saved"

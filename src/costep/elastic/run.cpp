@@ -134,17 +134,25 @@ class Rank {
     return options_.directory && !roster_.self.is_new && !roster_.is_leaving;
   }
 
+  /// A launcher's signal also ends a data loader's workers, and the error about
+  /// that can come at any moment. So here any error gets another attempt.
   void save_before_leaving() {
     stop_->is_heeded = roster_.is_leaving = true;
     stop_->has_come = false;
-    try {
-      program_.drop();
-      while (!serve_epoch()) {
-      }
-    } catch (const std::exception&) {
-      if (!has_saved_to_leave_) {
-        costep::detail::log_line("this rank stops before the job has saved: " +
-                                 first_line_of(std::current_exception()));
+    for (int attempt = 1; !has_saved_to_leave_; ++attempt) {
+      try {
+        program_.drop();
+        while (!serve_epoch()) {
+        }
+        return;
+      } catch (const std::exception&) {
+        const std::exception_ptr error = std::current_exception();
+        if (attempt == kMostAttempts || is_told_to_stop(error)) {
+          costep::detail::log_line(
+              "this rank stops before the job has saved: " +
+              first_line_of(error));
+          return;
+        }
       }
     }
   }
@@ -276,7 +284,7 @@ class Rank {
     const std::string& token = roster_.self.token;
     // Other libraries report a failed group in exceptions of their own.
     const bool is_failure =
-        is_comm_error(error) || watch.has_sounded() ||
+        is_comm_error(error) || watch.has_sounded() || roster_.is_leaving ||
         (group.is_member() &&
          costep::detail::state_of(group).meter->has_failure);
     if (is_failure && !is_short(epoch)) {
