@@ -1,11 +1,10 @@
 #include "costep/averaging/average.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/from_blob.h>
 #include <c10/util/hash.h>
 
 #include <algorithm>
-#include <unordered_map>
+#include <map>
 #include <unordered_set>
 
 #include "costep/averaging/batches.h"
@@ -41,25 +40,14 @@ std::string describe_tensor(const at::Tensor& tensor) {
 
 /// Drops the tensors whose name some rank lacks.
 void keep_common_names(const Group& group, NamedTensors& tensors) {
-  const auto as_tensor = [](std::vector<std::int64_t>& numbers) {
-    return at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong);
+  const auto key_of = [](const NamedTensors::value_type& item) {
+    return static_cast<std::int64_t>(std::hash<std::string>{}(item.first));
   };
-  const auto key_of = [](const std::string& name) {
-    return static_cast<std::int64_t>(std::hash<std::string>{}(name));
-  };
-  std::vector<std::int64_t> most{std::ssize(tensors)};
-  group.all_reduce(as_tensor(most), ReduceOp::kMax);
-  std::vector<std::int64_t> own(most[0]);
-  std::ranges::transform(tensors, own.begin(),
-                         [&](const auto& item) { return key_of(item.first); });
-  std::vector<std::int64_t> all(own.size() * group.size());
-  group.all_gather_single(as_tensor(all), as_tensor(own));
-  std::unordered_map<std::int64_t, int> holders;
-  for (const std::int64_t key : all) {
-    ++holders[key];
-  }
+  std::vector<std::int64_t> own(tensors.size());
+  std::ranges::transform(tensors, own.begin(), key_of);
+  const auto common = common_keys(group, std::move(own));
   std::erase_if(tensors, [&](const auto& item) {
-    return holders[key_of(item.first)] != group.size();
+    return !common.contains(key_of(item));
   });
 }
 

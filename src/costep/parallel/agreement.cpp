@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <unordered_map>
 
 namespace costep::detail {
 namespace {
@@ -40,6 +41,23 @@ std::vector<std::int64_t> gather_numbers(const Group& group, std::int64_t own) {
 bool all_equal(const Group& group, std::uint64_t number) {
   const auto own = static_cast<std::int64_t>(number);
   return std::ranges::count(gather_numbers(group, own), own) == group.size();
+}
+
+std::unordered_set<std::int64_t> common_keys(const Group& group,
+                                             std::vector<std::int64_t> own) {
+  own.resize(std::ranges::max(gather_numbers(group, std::ssize(own))));
+  std::vector<std::int64_t> all(own.size() * group.size());
+  group.all_gather_single(
+      at::from_blob(all.data(), {std::ssize(all)}, at::kLong),
+      at::from_blob(own.data(), {std::ssize(own)}, at::kLong));
+  std::unordered_map<std::int64_t, int> holders;
+  std::unordered_set<std::int64_t> common;
+  for (const std::int64_t key : all) {
+    if (key != 0 && ++holders[key] == group.size()) {
+      common.insert(key);
+    }
+  }
+  return common;
 }
 
 void require_agreement(const Group& group, const char* problem,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "costep/comm/group.h"
@@ -17,5 +18,9 @@ std::vector<std::int64_t> gather_numbers(const Group& group, std::int64_t own);
 
 /// Whether all ranks pass the same number. It is also a barrier.
 bool all_equal(const Group& group, std::uint64_t number);
+
+/// The keys that all ranks pass. Each rank's keys must be distinct and not 0.
+std::unordered_set<std::int64_t> common_keys(const Group& group,
+                                             std::vector<std::int64_t> own);
 
 }  // namespace costep::detail

@@ -1,10 +1,9 @@
 #include "costep/parallel/ddp/buffers.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/from_blob.h>
 #include <c10/util/hash.h>
 
-#include <map>
+#include <algorithm>
 
 #include "costep/parallel/agreement.h"
 #include "costep/parallel/broadcast.h"
@@ -19,19 +18,11 @@ std::int64_t key_of(const TensorsByName::value_type& buffer) {
 }
 
 void keep_common(const Group& channel, TensorsByName& buffers) {
-  std::vector<std::int64_t> own(
-      std::ranges::max(gather_numbers(channel, std::ssize(buffers))));
+  std::vector<std::int64_t> own(buffers.size());
   std::ranges::transform(buffers, own.begin(), key_of);
-  std::vector<std::int64_t> all(own.size() * channel.size());
-  channel.all_gather_single(
-      at::from_blob(all.data(), {std::ssize(all)}, at::kLong),
-      at::from_blob(own.data(), {std::ssize(own)}, at::kLong));
-  std::map<std::int64_t, int> holders;
-  for (const std::int64_t key : all) {
-    ++holders[key];
-  }
+  const auto common = common_keys(channel, std::move(own));
   std::erase_if(buffers, [&](const auto& buffer) {
-    return holders[key_of(buffer)] != channel.size();
+    return !common.contains(key_of(buffer));
   });
   std::ranges::sort(buffers, {}, key_of);  // ranks may add them in any order
 }
