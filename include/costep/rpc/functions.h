@@ -26,9 +26,6 @@ class Responder {
  public:
   virtual ~Responder() = default;
 
-  /// The rank of the caller.
-  virtual int caller() const = 0;
-
   /// True for a call of remote(), whose result stays here.
   virtual bool keeps_result() const = 0;
 

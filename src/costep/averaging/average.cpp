@@ -162,7 +162,7 @@ void average_together(const Group& group, const std::string& occasion,
       bounded.push_back(tensor);
     }
   }
-  const Bounds bounds(group, bounded);
+  const ValueRanges ranges(group, bounded);
   const bool shared = group.shares_memory() &&
                       std::ranges::all_of(all, [](const at::Tensor& tensor) {
                         return !tensor.defined() || tensor.is_cpu();
@@ -176,7 +176,7 @@ void average_together(const Group& group, const std::string& occasion,
     }
     average_in_place(group, packed);
   }
-  bounds.enforce();
+  ranges.enforce();
 }
 
 }  // namespace detail

@@ -65,7 +65,7 @@ void drop_constants(const Group& group, NamedTensors& tensors) {
   }
 }
 
-Bounds::Bounds(const Group& group, at::TensorList tensors) {
+ValueRanges::ValueRanges(const Group& group, at::TensorList tensors) {
   for (const at::Tensor& tensor : tensors) {
     // As in a collective, the write will be hidden from autograd.
     const at::Tensor data = tensor.variable_data();
@@ -82,7 +82,7 @@ Bounds::Bounds(const Group& group, at::TensorList tensors) {
   }
 }
 
-void Bounds::enforce() const {
+void ValueRanges::enforce() const {
   const c10::InferenceMode writes_any_tensor;
   for (std::size_t i = 0; i < values_.size(); ++i) {
     values_[i].clamp_(bounds_[i][1].neg(), bounds_[i][0]);

@@ -12,18 +12,18 @@ void drop_constants(const Group& group, NamedTensors& tensors);
 /// The least and the greatest value that the ranks have for each element of
 /// some tensors. A mean lies between them, but rounding or an overflow can take
 /// it outside, even where all ranks had the same value.
-class Bounds {
+class ValueRanges {
  public:
   /// All ranks must pass like tensors, which are strided.
-  Bounds(const Group& group, at::TensorList tensors);
+  ValueRanges(const Group& group, at::TensorList tensors);
 
   /// Brings each element of the tensors back within its bounds.
   void enforce() const;
 
  private:
   std::vector<at::Tensor> values_;
-  std::vector<at::Tensor>
-      bounds_;  // of each: the greatest, and minus the least
+  // Of each: the greatest, and minus the least.
+  std::vector<at::Tensor> bounds_;
 };
 
 }  // namespace costep::detail

@@ -61,9 +61,9 @@ void Pool::summon(Lock& lock) {
     // The last to sleep has the warmest cache.
     Sleeper* sleeper = sleepers_.back();
     sleepers_.pop_back();
-    sleeper->rung = true;
+    sleeper->woken = true;
     lock.unlock();
-    sleeper->futex.notify_one();
+    sleeper->wakeup.notify_one();
   } else {
     try {
       threads_.emplace_back(
@@ -85,8 +85,8 @@ void Pool::work() {
   while (!joined_) {
     if (ready_.empty()) {
       sleepers_.push_back(&self);
-      self.futex.wait(lock, [&] { return self.rung || joined_; });
-      self.rung = false;
+      self.wakeup.wait(lock, [&] { return self.woken || joined_; });
+      self.woken = false;
       summoned_ = false;
       continue;
     }
@@ -118,7 +118,7 @@ void Pool::join() {
              [&] { return unfinished_ == 0; });
   joined_ = true;
   for (Sleeper& sleeper : beds_) {
-    sleeper.futex.notify_one();
+    sleeper.wakeup.notify_one();
   }
   auto threads = std::exchange(threads_, {});
   lock.unlock();

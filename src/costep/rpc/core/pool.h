@@ -75,8 +75,8 @@ class Pool {
     std::deque<Task> waiting;
   };
   struct Sleeper {
-    std::condition_variable futex;
-    bool rung = false;
+    std::condition_variable wakeup;
+    bool woken = false;
   };
   using Lock = std::unique_lock<std::mutex>;
 

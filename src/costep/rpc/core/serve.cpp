@@ -34,7 +34,6 @@ class Reply final : public Responder {
   static void run(const std::shared_ptr<Reply>& self, const Message& arguments,
                   const std::string& fault);
 
-  int caller() const override { return peer_; }
   bool keeps_result() const override { return result_ != nullptr; }
   void succeed(std::shared_ptr<Value> result) override;
   void send(Message result) override;

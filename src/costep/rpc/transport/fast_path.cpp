@@ -8,7 +8,7 @@ namespace costep::rpc::detail {
 namespace {
 
 // Larger tensors than fit in this go through shared memory.
-constexpr size_t kLargestExpressFrame = 68 << 10;
+constexpr size_t kLargestFastFrame = 68 << 10;
 
 struct Stamp {
   uint64_t sender;
@@ -27,7 +27,7 @@ ssize_t transfer(Call call, int socket, Stamp& stamp, std::string_view bytes) {
 }  // namespace
 
 FastPath::FastPath(int rank, int world_size)
-    : rank_(rank), peers_(world_size), buffer_(kLargestExpressFrame) {
+    : rank_(rank), peers_(world_size), buffer_(kLargestFastFrame) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     costep::detail::throw_errno("cannot open a local socket");
@@ -43,7 +43,7 @@ void FastPath::connect(int peer, costep::detail::Descriptor entrance) {
 bool FastPath::send(int peer, std::string_view frame) {
   const Peer& to = peers_[peer];
   Stamp stamp{static_cast<uint64_t>(rank_), to.slow_sent};
-  return to.entrance && frame.size() <= kLargestExpressFrame &&
+  return to.entrance && frame.size() <= kLargestFastFrame &&
          transfer(sendmsg, to.entrance.get(), stamp, frame) > 0;
 }
 

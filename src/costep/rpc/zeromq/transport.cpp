@@ -90,7 +90,7 @@ class ZeroMqTransport final : public Transport {
   void serve_sockets();
   void bury(int peer, const std::string& cause);
   wire::Prefix prefix_of(wire::Reader& frame) const;
-  void post(int peer, std::vector<std::string> frames, bool by_express);
+  void post(int peer, std::vector<std::string> frames, bool may_go_fast);
   void post(int peer, FrameType type, std::string_view text = "");
   int size() const { return std::ssize(peers_); }
 
@@ -167,15 +167,15 @@ void ZeroMqTransport::send(int peer, const Packet& packet) {
   if (links && !peers_[peer].dead) {
     post(peer,
          encode(packet, rank_, links->peers[peer].blocks_out.get(), *buffers_),
-         /*by_express=*/true);
+         /*may_go_fast=*/true);
   }
 }
 
 // One lock for all of a packet's frames keeps them together.
 void ZeroMqTransport::post(int peer, std::vector<std::string> frames,
-                           bool by_express) {
+                           bool may_go_fast) {
   const std::lock_guard lock(outbound_mutex_);
-  if (!links_ || (frames.size() == 1 && by_express &&
+  if (!links_ || (frames.size() == 1 && may_go_fast &&
                   links_->fast_path.send(peer, frames[0]))) {
     return;
   }
@@ -192,7 +192,7 @@ void ZeroMqTransport::post(int peer, FrameType type, std::string_view text) {
   std::string frame;
   wire::put_prefix(frame, {type, static_cast<uint32_t>(rank_)});
   // Those who wait for these, as they start or leave, hear only ZeroMQ.
-  post(peer, {frame.append(text)}, /*by_express=*/false);
+  post(peer, {frame.append(text)}, /*may_go_fast=*/false);
 }
 
 void ZeroMqTransport::run() {
