@@ -1,4 +1,10 @@
-"""Keeps the replicas of a module alike."""
+"""DistributedDataParallel: PyTorch's interface over costep's reducer.
+
+The work is done by a `Replica`, and to make one *connects* the wrapper to the
+other ranks. A pickled or copied wrapper has none, since one rank may make and
+evaluate a copy alone. It connects when it first needs the others, as in its
+first backward pass.
+"""
 
 import copy
 import weakref
@@ -28,8 +34,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     It follows `torch.nn.parallel.DistributedDataParallel`, on a process group
     of any back end, and adds `fuse_optimizer`. Unused parameters and reentrant
     checkpointing need no option, and the arguments that only tune PyTorch's
-    reducer change nothing. It derives from PyTorch's
-    class so that `isinstance` finds it, and runs none of that class's logic.
+    reducer change nothing. It derives from PyTorch's class so that `isinstance`
+    finds it, and runs none of that class's logic.
 
     It raises if the ranks' weights come to differ. `check_replicas=False` is
     for scripts that part them on purpose.
@@ -320,6 +326,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 self._divide_by_initial_world_size,
                 lambda: (own := reference()) and Join.notify_join_context(own),
             )
+
+    # The inherited forms of these need PyTorch's own reducer.
 
     @property
     def reducer(self) -> Any:  # type: ignore[override]

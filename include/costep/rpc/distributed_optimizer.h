@@ -35,7 +35,7 @@ struct DistributedOptimizerOptions {
   /// each other's updates and read weights that are being written.
   bool hogwild = false;
 
-  /// So do these.
+  /// These two also apply to each group that does not set its own.
   std::optional<at::ScalarType> state_dtype;
   bool stochastic_rounding = false;
 };

@@ -51,8 +51,9 @@ class _NativeAverager(ModelAverager):
     def is_due(self) -> bool:
         """Whether the next `average_parameters` averages.
 
-        Override it to change the schedule; a turn that you add is a plain
-        average over all ranks. It may be asked more than once a step.
+        Override it to change the schedule. If yours asks for an extra
+        averaging, that one is a plain mean over all ranks. It may be called
+        more than once a step.
         """
         return self._native.is_due()
 

@@ -2,7 +2,7 @@
 
 A tensor cannot tell a load from any other write, such as a clamp, and a
 parameter does not know its module. So once a watch exists,
-`nn.Module.load_state_dict` is wrapped. It does for any other model what it did.
+`nn.Module.load_state_dict` is wrapped. Other models load as they did before.
 """
 
 import threading

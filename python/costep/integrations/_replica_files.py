@@ -1,8 +1,12 @@
 """Each rank's own replica, beside the one that Accelerate saves.
 
 Many programs call `save_state` on one rank alone, so it cannot wait for an
-averaging. Instead each rank that calls it writes a file, and reads that back if
-it belongs to the same save as the main rank's.
+averaging. Instead each other rank that calls it writes a file of its own.
+
+A folder may still hold such files from an earlier save. So each save has a
+*mark*: a random name of the job, the number of ranks, and the averagers' steps.
+The main rank writes the mark alone, and the others write it with their
+replicas. A rank loads its file only if the two marks are equal.
 """
 
 import secrets

@@ -39,8 +39,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     With `local_sgd`, the replicas are also averaged in `wait_for_everyone` and
     `end_training`. Before an evaluation or an export, every rank calls one of
-    those or `synchronize`. `save_state` keeps the replica of each rank that calls
-    it, so training resumes exactly if all do.
+    those or `synchronize`. `save_state` keeps the replica of each rank that
+    calls it, so training resumes exactly if all do.
     """
 
     def __init__(
@@ -187,7 +187,7 @@ def _group_of(backend: str, timeout: timedelta | None) -> dist.ProcessGroup:
     world = _groups.process_group(None)
     if _groups.is_ours(world):
         return world
-    # Those would end with the default group.
+    # To destroy the default group would also end any others that a rank has.
     counts = [0] * world.size()
     dist.all_gather_object(counts, count_process_groups())
     if max(counts) > 1:

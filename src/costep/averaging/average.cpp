@@ -1,3 +1,12 @@
+// A plain averaging, in four steps:
+//
+// 1. The ranks compare a digest of their tensors and of the *occasion*, a text
+//    such as "the averaging of step 7". If the parameters differ, all refuse.
+// 2. Of the *extras*, such as buffers, they drop those that some rank lacks or
+//    that all have alike.
+// 3. They average the rest, small tensors in batches.
+// 4. They clamp the extras, except moments, to the range of the ranks' values.
+
 #include "costep/averaging/average.h"
 
 #include <ATen/MemoryOverlap.h>

@@ -14,8 +14,8 @@ namespace costep::detail {
 /// trips round. Sparse values would not stay sparse in a mean, so each rank
 /// sends its own to all others.
 ///
-/// If several hosts have equally many ranks, each host first takes
-/// its own mean exactly, and its ranks share out the sending of that.
+/// If several hosts have equally many ranks, each host first takes its own mean
+/// exactly, and its ranks share out the sending of that.
 class CompressedMean {
  public:
   /// Every rank calls this. The result uses channels of its own.

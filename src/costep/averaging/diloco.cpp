@@ -1,6 +1,11 @@
-// DiLoCoAverager's schedule and exchanges. At its turn, a parameter's *change*
-// (global - local) is averaged. `delay` steps later the outer rule applies it
-// to the global weights, and the rank takes those.
+// DiLoCoAverager's schedule and exchanges.
+//
+// Each parameter has *global* weights, alike on all ranks, and a rank's own
+// *local* ones. The parameters are cut into *fragments*, and each fragment has
+// one *turn* in a period. At its turn, a parameter's *change* (global - local)
+// is averaged. `delay` steps later the outer rule applies that mean to the
+// global weights as a gradient, and the rank takes those. What compression
+// loses is the *residual*, which is added to the next change.
 
 #include "costep/averaging/diloco.h"
 

@@ -196,8 +196,8 @@ void Bucket::deliver() {
       alone.reset();
     } else if (kind == Kind::kInPlace && grad.defined() &&
                grad.layout() == at::kStrided) {
-      grad.copy_(
-          std::exchange(alone, {}));  // nothing, unless it was laid out anew
+      // This copies nothing, unless collect() had to lay the gradient out anew.
+      grad.copy_(std::exchange(alone, {}));
     } else if (kind != Kind::kCopied) {
       grad = std::exchange(alone, {});
     } else if (member.loan.defined()) {

@@ -19,6 +19,14 @@ namespace costep::detail {
 /// and the buckets are laid out by that. They are launched in one fixed order
 /// on a channel of their own, so neither a later order of arrival nor the
 /// user's collectives can make ranks disagree.
+///
+/// A pass is *synchronised* if it reduces its gradients; under no_sync() it is
+/// *local*. A *flush* is a synchronised pass without a backward(), which
+/// reduces what is in `.grad`. If backward() throws after some buckets have
+/// left, the reducer is *stranded* until settle() sends the rest.
+///
+/// reducer.cpp lays the buckets out, reducer_pass.cpp runs a pass, and
+/// reducer_steps.cpp follows the optimizers' steps.
 class Reducer final : public BackwardListener,
                       public std::enable_shared_from_this<Reducer> {
  public:

@@ -19,8 +19,8 @@ namespace {
 
 constexpr const char* kBareTraining =
     "the gradients of a pass through the wrapper's .module have been used "
-    "before "
-    "step() could average them; call the wrapper itself for passes that train";
+    "before step() could average them; call the wrapper itself for passes that "
+    "train";
 
 }  // namespace
 

@@ -25,9 +25,8 @@ NoSync::~NoSync() { reducer_->suspend(-1); }
 namespace detail {
 namespace {
 
-/// An event, where running out of inputs is an error.
+// Events of the Joiner. The first is announced only in a join that throws.
 constexpr const char* kForward = "forward()";
-
 constexpr const char* kBuffers = "forward() of a frozen model";
 
 /// The defined tensors, each under the first name that it has.

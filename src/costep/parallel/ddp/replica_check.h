@@ -7,15 +7,17 @@ namespace costep::detail {
 
 /// Checks that the replicas' weights are alike, a slice of them in each pass.
 ///
-/// Ranks may perturb their weights for a pass, so a slice is read at an
-/// optimizer's step, and its digest leaves with the next pass. It must differ
-/// both before one step and after another, since a step may undo a perturbation
-/// or begin one. Where steps cannot be seen, as with LibTorch's optimizers or
-/// compiled ones, it is read in forward, and must differ three times in a row.
+/// A rank reads the slice at some *moment*, and its digest leaves in the stamp
+/// of the next pass. If the digests differ, that is a *strike*, and the same
+/// slice is read again. Ranks may perturb their weights for a pass, and a step
+/// may undo that or begin it. So the moment is at an optimizer's step, and the
+/// check refuses after two strikes: one before a step and one after another.
+/// Where steps cannot be seen, as with LibTorch's optimizers or compiled ones,
+/// the moment is in forward, and it takes three strikes in a row.
 ///
 /// To read a GPU's weights or stamp would wait for it. So there the check is
-/// *occasional*: every 100 passes it reads all weights, and the digests travel
-/// in a call of their own.
+/// *occasional*: it skips 100 passes, reads all weights, and sends the digest
+/// in a call of its own. After a strike it reads again without skipping.
 class ReplicaCheck {
  public:
   void follow(std::vector<Trainable> weights) {
@@ -34,11 +36,11 @@ class ReplicaCheck {
   /// Moves on after a pass, or refuses on every rank.
   void conclude(const Group& channel, Agreement agreement);
 
-  /// Call this on all ranks in the same pass.
+  /// Chooses the kind of check. All ranks call this in the same pass.
   void set_occasional(bool is_occasional);
 
-  /// The same as conclude() for an occasional check. A rank that is not
-  /// `willing` puts it off.
+  /// The same as conclude() for an occasional check. If any rank is not
+  /// `willing`, all skip another 100 passes.
   void conclude_occasionally(const Group& channel, bool willing);
 
   /// Drops what has been read.

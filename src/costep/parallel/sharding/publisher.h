@@ -25,8 +25,7 @@ class Publisher {
   struct Plan {
     std::vector<at::Tensor> weights;
     std::vector<at::Tensor> rows;  // by rank
-    // For this rank's row, and for the others': the runs, and their places in
-    // it.
+    // The runs, and their places in `rows`: [0] this rank's, [1] the others'.
     std::array<std::vector<at::Tensor>, 2> runs;
     std::array<std::vector<at::Tensor>, 2> places;
   };

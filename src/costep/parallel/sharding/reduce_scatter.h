@@ -7,6 +7,11 @@ namespace costep::detail {
 
 /// A source of gradients: it gives each rank the average of its own runs of the
 /// gradients in one bucket.
+///
+/// In shared memory, each gradient is reduce-scattered where it lies. Between
+/// hosts, on a GPU or with compression, the bucket is first *packed* into a
+/// *row* for each rank: the bucket's flags, and then that rank's run of each
+/// gradient. One call then sends all rows.
 class ReduceScatter {
  public:
   /// `shards` are those of the bucket's members.

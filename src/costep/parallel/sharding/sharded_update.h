@@ -66,10 +66,10 @@ class ShardedUpdate : public Placement,
 
   /// What a rank knows that calls for a closer look.
   enum Flags : std::uint8_t {
-    kWritten = 1,
-    kDoubt = 2,
-    kEdited = 4,
-    kRegrouped = 8
+    kWritten = 1,   ///< something other than an update has written a weight
+    kDoubt = 2,     ///< the ranks' gradients may differ
+    kEdited = 4,    ///< the user has changed the state that was lent
+    kRegrouped = 8  ///< the shards have been cut anew
   };
 
   /// Whether all ranks have the same `hash`. Adds the others' to `flags`, and
@@ -93,7 +93,7 @@ class ShardedUpdate : public Placement,
                     GradientSource source, bool measures_whole = false,
                     c10::function_ref<void()> updated = {});
 
-  /// All of the above.
+  /// agree(), and unless a scaler skips the step, cut_state() and update().
   StepResult agree_and_update(OptimizerCore& core, const Settings& settings,
                               GradientSource source);
 
@@ -101,7 +101,7 @@ class ShardedUpdate : public Placement,
   Partition partition_;
   Publisher publisher_;
   std::vector<Shard> shards_;
-  bool whole_ = true;  // whether `core.states` is
+  bool whole_ = true;  // whether `core.states` has whole tensors, or runs
 
  private:
   std::uint64_t gradients_set() const;

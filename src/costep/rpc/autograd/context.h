@@ -18,6 +18,11 @@ class Pass;
 
 /// One worker's part of an autograd context: the tensors that it has sent, and
 /// the gradients of its leaves. Use it without the GIL.
+///
+/// A *send* is a tensor that has left this worker and requires a gradient. It
+/// gets a number, under which the context keeps its edge into the local graph.
+/// On the other worker, the copy's grad_fn is a Receive with that number, by
+/// which a backward pass returns the gradient.
 class Context {
  public:
   Context(Core& core, uint64_t id);

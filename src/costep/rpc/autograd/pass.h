@@ -20,7 +20,7 @@ class Context;
 /// The sum of two gradients, of which either may be sparse or undefined.
 at::Tensor sum_of(const at::Tensor& a, const at::Tensor& b);
 
-/// Gradients for the sends of one worker.
+/// Gradients for the sends of one worker; see Context.
 struct Parcel {
   std::vector<uint64_t> sends;
   std::vector<at::Tensor> gradients;
@@ -36,7 +36,8 @@ class Pass {
   using Edges = std::vector<torch::autograd::Edge>;
   using Deliver = std::function<void(int worker, Parcel)>;
 
-  /// What PyTorch's engine says about this pass, in each of its runs.
+  /// Each run() is a task of its own in PyTorch's engine. All of them report
+  /// this id and these nodes, so that hooks see one pass.
   struct Identity {
     std::optional<uint64_t> id;
     std::unordered_set<torch::autograd::Node*> nodes;

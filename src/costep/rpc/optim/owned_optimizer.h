@@ -41,6 +41,11 @@ struct Blueprint {
 
 /// The part of a DistributedOptimizer that is on one owner. This class has the
 /// locking, and a subclass the rule. Use it without the GIL.
+///
+/// A step takes three locks, in this order: the worker's WeightsLock, against
+/// forward and backward passes; its own mutex, for the optimizer's state; and
+/// each Weight's, against other trainers' optimizers. Hogwild skips the first,
+/// and for costep's rules the last.
 class OwnedOptimizer {
  public:
   using Settings = std::vector<GroupSettings>;

@@ -42,6 +42,7 @@ bool pass_turn(std::byte* block, uint32_t from, Turn to) {
 
 }  // namespace
 
+/// The receiver's two mappings of a block: the shared one, and a private spare.
 class ReceivedBlock {
  public:
   ReceivedBlock(int descriptor, int64_t bytes)
@@ -60,8 +61,8 @@ class ReceivedBlock {
     }
   }
 
-  /// Other threads may use the tensor meanwhile: the change is atomic, and the
-  /// private mapping shows what they have written until then.
+  /// Moves the spare over the shared mapping. Other threads may use the tensor
+  /// meanwhile: the move is atomic, and the spare shows their earlier writes.
   void make_private() {
     if (spare_ != nullptr) {
       turn_of(mapping.data()) = kRetired;

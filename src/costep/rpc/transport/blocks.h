@@ -9,6 +9,7 @@
 // A word at the start of the block says whose turn it is:
 //
 //   free -> sent      the sender, before it writes
+//   sent -> free      the sender, if the packet is not sent after all
 //   sent -> held      the receiver, when the packet arrives
 //   held -> free      the receiver, when the tensor dies
 //   free or held -> retired    the sender, when it has not used it for a while
@@ -16,7 +17,8 @@
 //
 // A forked child must get a tensor as it gets any other: copied on write. So
 // the receiver also maps each block privately, and before a fork that mapping
-// takes the place of the shared one under each living tensor.
+// takes the place of the shared one under each living tensor. The block is
+// retired then, since pages that neither process has written are still shared.
 
 #include <c10/core/Storage.h>
 

@@ -16,10 +16,10 @@ namespace costep::rpc::detail {
 /// polls.
 ///
 /// It never blocks or queues: what does not fit goes the *slow* way, by ZeroMQ.
-/// A sender's frames still arrive in order. Each fast frame says how many
-/// slow ones came before it, and waits for those. And it is in the socket
-/// before any later slow one is sent, so the receiver collects before each of
-/// those.
+/// A sender's frames still arrive in order. Each fast frame says how many slow
+/// ones came before it, and waits for those. It is also in the socket before
+/// any later slow one is sent, so the receiver empties the socket before it
+/// delivers a slow frame.
 class FastPath {
  public:
   using Deliver = std::function<void(std::string_view frame)>;

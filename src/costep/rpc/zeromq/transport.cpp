@@ -2,8 +2,13 @@
 //
 // One thread receives, and counts time in *ticks*. Every few ticks it sends a
 // heartbeat to each peer. A peer is lost when its connection closes, or when
-// nothing has come from it for `heartbeat_timeout`. The frames are described in
-// docs/reference/rpc-protocol.md.
+// nothing has come from it for `heartbeat_timeout`.
+//
+// A lost peer is first *expelled*: it gets a few ticks in which its last
+// packets may arrive. Then it is *buried*: the listener hears of its death, and
+// nothing more from it. A worker that leaves sends a *farewell* to each peer,
+// and waits for a *parting* in answer, which shows that its packets arrived.
+// The frames are described in docs/reference/rpc-protocol.md.
 
 #include "costep/rpc/transport/transport.h"
 
