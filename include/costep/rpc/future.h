@@ -33,9 +33,9 @@ class Outcome : public std::enable_shared_from_this<Outcome> {
   /// read the error ends that.
   void set_unread(bool unread) const { unread_ = unread; }
 
-  /// False if the outcome was already set.
-  bool succeed(Message message) { return set(std::move(message), nullptr); }
-  bool fail(std::exception_ptr error) { return set({}, std::move(error)); }
+  /// These do nothing if the outcome is already set.
+  void succeed(Message message) { set(std::move(message), nullptr); }
+  void fail(std::exception_ptr error) { set({}, std::move(error)); }
 
   bool done() const;
 
@@ -53,7 +53,7 @@ class Outcome : public std::enable_shared_from_this<Outcome> {
   void on_done(Callback callback);
 
  private:
-  bool set(Message message, std::exception_ptr error);
+  void set(Message message, std::exception_ptr error);
 
   std::shared_ptr<Core> core_;
   mutable std::mutex mutex_;

@@ -80,12 +80,12 @@ void Outcome::on_done(Callback callback) {
       });
 }
 
-bool Outcome::set(Message message, std::exception_ptr error) {
+void Outcome::set(Message message, std::exception_ptr error) {
   std::vector<Callback> callbacks;
   {
     const std::lock_guard lock(mutex_);
     if (std::exchange(done_, true)) {
-      return false;
+      return;
     }
     message_ = std::move(message);
     error_ = std::move(error);
@@ -95,7 +95,6 @@ bool Outcome::set(Message message, std::exception_ptr error) {
   for (Callback& callback : callbacks) {
     callback(*this);
   }
-  return true;
 }
 
 }  // namespace costep::rpc::detail

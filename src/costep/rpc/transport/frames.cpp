@@ -1,6 +1,5 @@
 #include "costep/rpc/transport/frames.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "costep/rpc/error.h"
