@@ -47,9 +47,6 @@ struct ParamGroup {
 
 namespace detail {
 
-/// Refuses a `max_grad_norm` that is not positive.
-void check_max_grad_norm(std::optional<double> max_grad_norm);
-
 /// Refuses options that do not suit the rule or each other.
 void check_options(const ParamGroup& group);
 

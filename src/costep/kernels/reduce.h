@@ -3,7 +3,6 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
-#include <string_view>
 #include <vector>
 
 #include "costep/detail/kernels/isa.h"

@@ -89,15 +89,11 @@ void ParamGroup::set_options(const OptionMap& changes) {
 
 namespace detail {
 
-void check_max_grad_norm(std::optional<double> max_grad_norm) {
-  if (max_grad_norm && !(*max_grad_norm > 0)) {
-    refuse("max_grad_norm must be above 0, but is ", *max_grad_norm);
-  }
-}
-
 void check_options(const ParamGroup& group) {
   const ErasedRule& rule = group.rule.erased();
-  check_max_grad_norm(group.max_grad_norm);
+  if (group.max_grad_norm && !(*group.max_grad_norm > 0)) {
+    refuse("max_grad_norm must be above 0, but is ", *group.max_grad_norm);
+  }
   if (group.state_dtype) {
     state_dtype_with(&NamedDtype::second, *group.state_dtype);
     if (std::ranges::count(rule.slots, Moment::kNone, &Slot::moment) ==

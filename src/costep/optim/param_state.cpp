@@ -5,8 +5,6 @@
 #include <c10/util/accumulate.h>
 #include <c10/util/strides.h>
 
-#include <algorithm>
-
 #include "costep/base/pages.h"
 #include "costep/error.h"
 #include "costep/optim/inspect.h"

@@ -21,10 +21,8 @@ class Step {
   void add(const ParamGroup& group, std::size_t index, const at::Tensor& param,
            const at::Tensor& grad, ParamState& state, const Run* run = nullptr);
 
-  /// The norms of `scale` times the gradients.
-  SquaredNorms measure(double scale, Measured measured) const;
-
-  /// Takes the place of measure() where this step has only some gradients.
+  /// Gives the norms of all gradients times a scale, for a step that has only
+  /// some of them.
   using Measure = c10::function_ref<SquaredNorms(double, Measured)>;
 
   /// Updates everything.
@@ -44,6 +42,9 @@ class Step {
 
     UpdateOperands operands() const;
   };
+
+  /// The norms of `scale` times the gradients.
+  SquaredNorms measure(double scale, Measured measured) const;
 
   /// Whether kernels update such a tensor, if its operands lie alike.
   bool has_kernel(const Entry& entry);

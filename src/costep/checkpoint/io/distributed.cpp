@@ -22,6 +22,15 @@ Box overlap_of(const Box& a, const Box& b) {
   return both;
 }
 
+/// The view of `tensor` that starts at `offsets` and has the shape `sizes`.
+at::Tensor view_of_box(at::Tensor tensor, at::IntArrayRef offsets,
+                       at::IntArrayRef sizes) {
+  for (std::int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
+    tensor = tensor.narrow(dim, offsets[dim], sizes[dim]);
+  }
+  return tensor;
+}
+
 /// The view of `inner` in a tensor that holds `outer`.
 at::Tensor view_within(const at::Tensor& tensor, const Box& outer, Box inner) {
   std::ranges::transform(inner.offsets, outer.offsets, inner.offsets.begin(),
@@ -42,14 +51,6 @@ std::optional<LocalPart> local_part_of(const at::Tensor& tensor) {
                  tensor.key_set().has(c10::DispatchKey::Python)
              ? local_part(tensor)
              : std::nullopt;
-}
-
-at::Tensor view_of_box(at::Tensor tensor, at::IntArrayRef offsets,
-                       at::IntArrayRef sizes) {
-  for (std::int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
-    tensor = tensor.narrow(dim, offsets[dim], sizes[dim]);
-  }
-  return tensor;
 }
 
 Json Writer::encode_distributed(const LocalPart& part, at::IntArrayRef sizes,

@@ -38,8 +38,4 @@ DistributedTensors& distributed_tensors();
 /// Nothing unless `tensor` is distributed.
 std::optional<LocalPart> local_part_of(const at::Tensor& tensor);
 
-/// The view of `tensor` that starts at `offsets` and has the shape `sizes`.
-at::Tensor view_of_box(at::Tensor tensor, at::IntArrayRef offsets,
-                       at::IntArrayRef sizes);
-
 }  // namespace costep::checkpoint::detail

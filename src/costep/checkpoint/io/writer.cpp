@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <set>
 
 #include "costep/checkpoint/format/checksum.h"
 #include "costep/checkpoint/format/manifest.h"

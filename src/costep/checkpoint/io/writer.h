@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <set>
 
 #include "costep/checkpoint/io/distributed.h"
 #include "costep/checkpoint/io/tensors.h"
