@@ -16,6 +16,7 @@ namespace {
 
 namespace parts = checkpoint::detail;
 using checkpoint::Value;
+using NoGil = py::call_guard<py::gil_scoped_release>;
 
 py::object dtensors() { return py::module_::import("costep._dtensor"); }
 
@@ -110,7 +111,6 @@ void bind_parts(py::module_& module) {
 }
 
 void bind_serving(py::module_& module) {
-  using NoGil = py::call_guard<py::gil_scoped_release>;
   py::class_<parts::Change>(module, "Change")
       .def(
           "finish",
@@ -173,7 +173,6 @@ PYBIND11_MODULE(_checkpoint, module) {
   bind_serving(module);
   module.def("save", &run<&parts::save>);
   using checkpoint::SaveFuture;
-  using NoGil = py::call_guard<py::gil_scoped_release>;
   py::class_<SaveFuture>(module, "SaveFuture")
       .def("result", &SaveFuture::result, NoGil())
       .def("peek", &parts::peek, NoGil());

@@ -359,8 +359,7 @@ std::string replicas_differ(const std::string& weight, int rank, int other) {
       "different rates, gradients that backward() did not average, an "
       "optimizer that fell behind in join(), a perturbation that is undone "
       "only up to rounding, and an Embedding's max_norm. If they differ on "
-      "purpose, wrap "
-      "the model with check_replicas=False");
+      "purpose, wrap the model with check_replicas=False");
 }
 
 std::uint64_t graph_mark() { return at::sequence_number::peek(); }

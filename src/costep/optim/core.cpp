@@ -194,8 +194,7 @@ void OptimizerCore::require_whole_state() {
     refuse(
         "this rank holds only a shard of the optimizer's state; call "
         "consolidate_state_dict() on every rank before you look at it, or save "
-        "a "
-        "costep checkpoint");
+        "a costep checkpoint");
   }
 }
 

@@ -52,6 +52,11 @@ inline bool same_sizes(const at::Tensor& a, const at::Tensor& b) {
   return same;
 }
 
+/// The number of elements as the kernels count them: two for a complex one.
+inline std::int64_t real_numel(const at::Tensor& tensor) {
+  return tensor.numel() * (tensor.is_complex() ? 2 : 1);
+}
+
 /// The first element of a plain tensor, for writing.
 inline void* address_of(const at::Tensor& tensor) {
   auto* start = static_cast<std::byte*>(

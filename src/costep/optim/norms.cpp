@@ -28,8 +28,7 @@ SquaredNorms squared_norms(const Kernels& kernels,
     if (has_kernel && values.is_non_overlapping_and_dense()) {
       batch_for(batches, *group, *format, values.device(), gradients.size())
           .spans.push_back(
-              {.size = values.numel() * (values.is_complex() ? 2 : 1),
-               .grad = address_of(values)});
+              {.size = real_numel(values), .grad = address_of(values)});
     } else {
       (group->max_grad_norm ? clipped : other)
           .push_back(usable_gradient(rule, index, values));

@@ -217,9 +217,8 @@ double squared_norm_staged(const Kernels& kernels, const at::Tensor& values,
   double total = 0;
   for_each_slab(in_memory_order({values}, values), [&](const Tensors& slab) {
     const at::Tensor dense = staged(slab.front());
-    const kernels::Span span{
-        .size = dense.numel() * (dense.is_complex() ? 2 : 1),
-        .grad = dense.const_data_ptr()};
+    const kernels::Span span{.size = real_numel(dense),
+                             .grad = dense.const_data_ptr()};
     total += kernels::squared_norm(
         kernels.isa, *format_of(dense.scalar_type(), false), scale, {&span, 1});
   });
@@ -255,7 +254,7 @@ std::optional<kernels::Span> as_span(const UpdateOperands& operands,
       !lies_like(grad, param)) {
     return std::nullopt;
   }
-  kernels::Span span{.size = param.numel() * (param.is_complex() ? 2 : 1),
+  kernels::Span span{.size = real_numel(param),
                      .param = address_of(param),
                      .grad = address_of(grad),
                      .progress = now,

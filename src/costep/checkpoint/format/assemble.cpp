@@ -102,9 +102,7 @@ void for_each_row(const Row& row, const std::string& path, const auto& visit) {
         below[std::to_string(i++)].push_back(&item);
       }
     }
-  } else if (all([](const Json& node) {
-               return node.get_if<Json::Object>() && tag_of(node).empty();
-             })) {
+  } else if (all(is_dict)) {
     for (Json* node : row) {
       for (auto& [key, member] : members_in(*node)) {
         below[key].push_back(&member);
@@ -181,7 +179,7 @@ std::vector<Json> align_stages(std::vector<Json> trees, const Paths& models) {
     }
     const bool is_model =
         models.contains(path) && std::ranges::all_of(row, [](const Json* node) {
-          return node->get_if<Json::Object>() && tag_of(*node).empty();
+          return is_dict(*node);
         });
     if (is_model) {
       align_model(row);

@@ -198,7 +198,7 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
         declared.policy.reset();
       }
     } else if (node && tag_of(*node) == kShardTag) {
-      if (const Json* whole = payload_of(*node).find("$whole")) {
+      if (const Json* whole = payload_of(*node).find(kWholeKey)) {
         node = &declared.assembled->at(whole->text());
       }
     }

@@ -122,7 +122,7 @@ Record Record::parse(const Json& json) {
       piece.box = parse_box(*box, piece, record.shape);
     }
   }
-  if (const Json* whole = json.find("$whole")) {
+  if (const Json* whole = json.find(kWholeKey)) {
     record.whole = whole->text();
   }
   return record;
@@ -147,7 +147,7 @@ Json Record::to_json() const {
     list.emplace_back(std::move(item));
   }
   if (!whole.empty()) {
-    json.emplace_back("$whole", whole);
+    json.emplace_back(kWholeKey, whole);
   }
   json.emplace_back("pieces", std::move(list));
   return json;

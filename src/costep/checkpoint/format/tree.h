@@ -33,6 +33,11 @@ Json tagged(std::string_view tag, Json payload = {});
 /// Empty for a node that has none.
 std::string_view tag_of(const Json& node);
 
+/// Whether `node` is an object that has no tag.
+inline bool is_dict(const Json& node) {
+  return node.get_if<Json::Object>() != nullptr && tag_of(node).empty();
+}
+
 /// What a tagged node holds.
 inline const Json& payload_of(const Json& node) {
   return node.object().front().second;
@@ -62,6 +67,9 @@ struct Box {
 
 /// The key of a piece's box. No other key or string has this text in JSON.
 inline constexpr const char* kBoxKey = "$box";
+
+/// The key of Record::whole, which exists only in memory.
+inline constexpr const char* kWholeKey = "$whole";
 
 /// The elements from `begin` to `end` of a tensor, or all those of a `box`, and
 /// where they are stored.

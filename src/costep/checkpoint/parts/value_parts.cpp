@@ -82,7 +82,7 @@ class ModelPart : public Part {
   }
 
   void load(const Json& node, Loading& loading) override {
-    if (!tag_of(node).empty() || !node.get_if<Json::Object>()) {
+    if (!is_dict(node)) {
       fail("it is a model here, but not in the checkpoint");
     }
     const ModelState state = get_();
