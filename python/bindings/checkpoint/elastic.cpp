@@ -36,8 +36,9 @@ bool ends_only_this_rank(const std::exception_ptr& error) {
     if (raised.matches(PyExc_Exception)) {
       return false;
     }
-    if (raised
-            .trace()) {  // whose frames hold the state, while another is built
+    // The traceback's frames hold the old state. They must let it go, since a
+    // rank that saves before it leaves builds a second one.
+    if (raised.trace()) {
       py::module_::import("traceback").attr("clear_frames")(raised.trace());
     }
     return true;

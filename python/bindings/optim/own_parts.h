@@ -1,5 +1,10 @@
 #pragma once
 
+// A parameter is a rank's *own part* if the other ranks hold different ones, as
+// under FSDP or in a pipeline. The norm to clip by must then be added up over
+// the ranks. Gradients are of one *kind* if the same ranks divide them. Each
+// kind is measured here, and Python adds the ranks' results.
+
 #include <span>
 
 #include "bindings/optim/mirror.h"

@@ -66,7 +66,12 @@ def _drop_costeps_options(group: _Dict, present: _Dict) -> None:
 
 
 class Adapter:
-    """What bindings/checkpoint/optimizer.cpp asks of an optimizer."""
+    """What bindings/checkpoint/optimizer.cpp asks of an optimizer.
+
+    The state lies in `core()`, with `owners()`, or else in a subclass's
+    `states()`. Each subclass also has `prepare(options, states, extra)`, which
+    returns two functions: one applies a load, and the other undoes it.
+    """
 
     def __init__(self, optimizer: Any, rule: str) -> None:
         self._optimizer = optimizer

@@ -56,8 +56,9 @@ def apply_optimizer_in_backward(
     fuses the optimizer: it then updates from the average, with sharded state.
     PyTorch's wrapper raises, and other wrappers that average are not detected.
 
-    Nothing sees all gradients at once, so `clip_grad_norm_` raises, and the
-    loss must not be scaled. Step hooks run only in `step()`.
+    Nothing sees all gradients at once, so the loss must not be scaled, and
+    `clip_grad_norm_` cannot clip these. It raises if it finds no other
+    gradient. Step hooks run only in `step()`.
     Freeze the model first. If it shares weights, checkpoint activations with
     `use_reentrant=False`. If a pass fails halfway, the parameters that it has
     reached stay updated; call the optimizer's `zero_grad()` before the next.
@@ -101,7 +102,7 @@ def apply_optimizer_in_backward(
 def _clip_unless_applied(
     clip: Callable[..., None], params: list[torch.Tensor], *rest: Any
 ) -> None:
-    """A clipping that finds no gradient would pass for one that has worked."""
+    """Refuses to clip if backward has already applied all the gradients."""
     if all(param.grad is None for param in params):
         clipped = set(map(id, params))
         # Unlike an iteration, keyrefs() lets other thread ranks add theirs.

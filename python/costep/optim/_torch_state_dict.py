@@ -2,8 +2,9 @@
 
 They need an optimizer to have state, and get that by a step on zeros, which an
 optimizer cannot tell from a real one. And when they flatten a state, they bring
-back only the keys that the living groups have. PyTorch offers no hook for
-either, so its functions are wrapped. For other optimizers they do what they did.
+back only the keys that the optimizer's groups have, which loses an averager's
+state. PyTorch offers no hook for either, so its functions are wrapped. Nothing
+changes for other optimizers.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,9 @@
-// A save whose last stage runs on a thread of its own. What lasts between such
-// saves belongs to the calling thread, since threads can be ranks.
+// A save whose last stage runs on a thread of its own. The caller copies the
+// tensors into buffers. The thread merges, writes and commits, and talks to the
+// other ranks on a second *channel*, so that training can keep using the group.
+//
+// A Saver keeps the buffers and the channel for the next save, which first
+// waits for this one. Each calling thread has its own: threads can be ranks.
 
 #include <iostream>
 

@@ -17,7 +17,8 @@ struct ReplicatedWeight {
 std::vector<ReplicatedWeight> replicated_weights(const Survey& survey,
                                                  Writer& writer);
 
-/// What a rank says of those, and the refusal if two ranks' words differ.
+/// Each rank lists the checksums of those weights. Rank 0 compares the lists,
+/// and refuses a weight that differs within its replica set.
 Json describe_replicas(const std::vector<ReplicatedWeight>& weights,
                        Writer& writer);
 void require_alike_replicas(const std::vector<Json>& by_rank);

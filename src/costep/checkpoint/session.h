@@ -22,7 +22,8 @@ void load(const std::function<State()>& make_state,
 /// Adds the pieces with these names to a pool. Every rank calls it.
 using Fetch = std::function<void(const std::set<std::string>&)>;
 
-/// As load(), from memory. A rehearsal shows which pieces `pool` lacks.
+/// As load(), from memory. It stages the load with zeros for the pieces that
+/// `pool` lacks, calls `fetch` for those, and stages it again.
 void load_held(const std::function<State()>& make_state,
                const Manifest& manifest, const Pool& pool,
                const Communicator& comm, const Fetch& fetch);

@@ -142,8 +142,9 @@ bool OptimizerCore::has_new_gradients() const {
       listener_of(params[used_gradient->index])) {
     return is(Placement::Kind::kInBackward);
   }
-  // Its version counts the passes that have added to it. A new one with as many
-  // as the last step's, and the used one with one more, are left over.
+  // A gradient's version counts the writes to it. A new tensor with fewer than
+  // the last step's had is still being accumulated. The old tensor may have one
+  // more, from zero_grad() or from a pass that is meant for another optimizer.
   return grad.storage().unsafeGetStorageImpl() !=
                  used_gradient->storage._unsafe_get_target()
              ? grad._version() < used_gradient->version

@@ -1,6 +1,11 @@
 #pragma once
 
 // The part of a step that runs on a GPU, always on its current stream.
+//
+// The GPU measures the gradients and writes the verdict (kernels/verdict.h) to
+// its own memory. The update kernels that follow on the stream read it there,
+// and do nothing if it says to skip. So the host need not wait in between. A
+// copy of the verdict comes to the host, for whoever asks for the result.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>

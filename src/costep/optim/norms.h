@@ -13,8 +13,8 @@ struct Gradient {
   std::size_t index = 0;
 };
 
-/// The norms of `scale` times the gradients. Its bits depend on those alone,
-/// and not on which of their elements the caller goes on to update.
+/// The norms of `scale` times the gradients. The result does not depend on
+/// which elements the caller goes on to update, so fusing changes no bit of it.
 SquaredNorms squared_norms(const Kernels& kernels,
                            std::span<const Gradient> gradients, double scale,
                            Measured measured);

@@ -1,5 +1,11 @@
 #pragma once
 
+// The ways to update one parameter. Its *operands* are the parameter, its
+// gradient and its state. A kernel takes them as they are if they lie alike in
+// memory, without gaps. Otherwise CPU tensors are *staged*: copied into such
+// memory, updated, and copied back. Whatever no kernel takes runs the same rule
+// in ATen's operations.
+
 #include <optional>
 
 #include "costep/optim/param_state.h"

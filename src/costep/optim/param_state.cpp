@@ -79,7 +79,8 @@ at::Tensor copy_like(const at::Tensor& tensor, const at::Tensor& param,
       .copy_(tensor.is_sparse() ? tensor.to_dense() : tensor);
 }
 
-/// What one slot of one parameter must be.
+/// The dtype and shape of one slot's tensor on this rank. Run::of_slot() says
+/// where that tensor lies in the whole slot, so the two must agree.
 class Form {
  public:
   Form(const ParamGroup& group, int k, const at::Tensor& param, const Run* run)

@@ -1,5 +1,11 @@
 #pragma once
 
+// A parameter's state has three kinds of tensor. *Counters* are single numbers:
+// the step, and up to two scalars of the rule's. *Slots* are the rule's larger
+// tensors, such as Adam's two moments. The *master* is a float32 copy of a
+// half-precision parameter. Ranks divide the slots and the master, and each
+// keeps all the counters.
+
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -28,7 +34,8 @@ inline c10::ScalarType slot_dtype(const ParamGroup& group, const Slot& slot,
              : usual_state_dtype(group, dtype);
 }
 
-/// Noise depends on the step, so then every rule counts steps.
+/// The noise of stochastic rounding depends on the step, so any rule that may
+/// use it counts steps.
 inline bool counts_steps(const ParamGroup& group) {
   return group.rule.erased().counts_steps || may_dither(group);
 }
@@ -67,7 +74,7 @@ struct ParamState {
   /// The master weights and then the slots: all that ranks divide.
   std::array<at::Tensor*, kMaxSlots + 1> per_element();
 
-  /// A renewed state that shares only those with this one.
+  /// A renewed state with copies of the counters, which shares the rest.
   ParamState with_own_counters() const;
 
   /// The count in `step`, or 0.

@@ -138,7 +138,8 @@ std::optional<kernels::Coding> coding_of(const ParamGroup& group,
     const Slot& slot = group.rule.erased().slots[k];
     const at::ScalarType stored = slot_dtype(group, slot, dtype);
     Cell& cell = coding.slots[k] = {storage_of(stored, slot.moment)};
-    // Rounded to the nearest, these would not move by the little that they do.
+    // A step changes these by less than their spacing, so rounding to the
+    // nearest would leave them where they are.
     const bool would_stick =
         cell.is_coded() ||
         (group.state_dtype && slot.moment == Moment::kSecond);

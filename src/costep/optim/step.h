@@ -1,5 +1,16 @@
 #pragma once
 
+// A step has four stages, and only the last two change anything.
+//
+// 1. add() checks a parameter, builds any missing state on the side, and picks
+//    its route. Operands that lie alike in memory are a *span*, and the spans
+//    for one call of a kernel are a *batch*. Spans that have no kernel are
+//    *listed*, for ATen to update together. The rest are *unbatched*.
+// 2. run() measures the gradients, if clipping or a loss scale needs that, and
+//    reaches a *verdict*: whether to skip, and how to scale the gradients.
+// 3. update() writes the parameters and their state, by each route.
+// 4. commit() installs the new state, and advances the step counts.
+
 #include <c10/util/FunctionRef.h>
 
 #include <forward_list>
@@ -67,7 +78,8 @@ class Step {
   std::forward_list<ParamState> renewed_;
   bool clips_ = false;
 
-  /// The last entry that was looked up for a GPU, which spares most that.
+  /// The last entry for which has_gpu_kernel() was called, and the answer.
+  /// Later entries of the same group, dtype and device reuse it.
   std::optional<std::pair<std::size_t, bool>> asked_;
 };
 

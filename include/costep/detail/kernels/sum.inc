@@ -61,8 +61,8 @@ COSTEP_TARGET __attribute__((flatten)) void sum(Target /*target*/,
   }
 }
 
-/// The squared norm of `scale` times `from`. Partial
-/// sums are 128 bytes wide on every instruction set, so all give the same bits.
+/// The squared norm of `scale` times `from`. Partial sums are 128 bytes wide on
+/// every instruction set, so all give the same bits.
 template <class S>
 COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
                                                            const S* from,
@@ -70,8 +70,8 @@ COSTEP_TARGET __attribute__((flatten)) double squared_norm(Target /*target*/,
                                                            std::int64_t size) {
   using V = VecFor<S>;
   constexpr std::int64_t kWays = 64 / kBytes;
-  constexpr std::int64_t kBlock =
-      2048;  // bounds the rounding error of a partial sum
+  // It bounds the rounding error of a partial sum.
+  constexpr std::int64_t kBlock = 2048;
   double total = 0;
   for (std::int64_t at = 0; at < size;) {
     std::array<V, kWays> partial;

@@ -138,7 +138,7 @@ Document document_of(const Json& json) {
 Json Json::parse(std::string_view text) {
   JsonBuilder builder;
   Document::sax_parse(text, &builder);
-  // The parser takes one for the end of the text.
+  // The parser stops at a null byte, as if the text ended there.
   JsonBuilder::require(text.find('\0') == std::string_view::npos,
                        "it has a null byte");
   return std::move(builder.result);

@@ -1,3 +1,12 @@
+// The merge walks all ranks' trees together. The nodes at one path are a
+// *column*. A column whose nodes have the same structure becomes one node, and
+// the walk goes on below it. Tensors are equal if their checksums are, and
+// shards are joined into a tensor. Any other column becomes a node tagged
+// "ranks", which has each rank's value and the policy for a resize.
+//
+// Then each piece of the result that is in no file yet becomes a *job*, for one
+// of the ranks that hold it to write.
+
 #include "costep/checkpoint/format/merge.h"
 
 #include <algorithm>
@@ -193,7 +202,7 @@ Json merge_column(Column column, const std::string& path, Declared declared) {
   for (const Json*& node : column) {
     if (node && tag_of(*node) == kAbsentTag) {
       node = nullptr;
-      // What one rank holds for all is not its own.
+      // Other ranks hold this node for this one, so it is no per-rank value.
       if (declared.policy == OnResize::kRefuse) {
         declared.policy.reset();
       }

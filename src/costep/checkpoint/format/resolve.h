@@ -1,5 +1,10 @@
 #pragma once
 
+// The inverse of merge(). Where the ranks saved different values, a job of the
+// same size gives each rank its own. A job of another size follows the node's
+// *policy*, an OnResize, which either the save or the load may have declared.
+// No tensor is read here: a mean of tensors is left for the Reader to compute.
+
 #include "costep/checkpoint/format/tree.h"
 
 namespace costep::checkpoint::detail {

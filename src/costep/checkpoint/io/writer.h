@@ -1,5 +1,11 @@
 #pragma once
 
+// A tensor's node lists its *pieces*, and each piece names a file and a *key*
+// in that file. Encoding only sets the keys, and remembers the tensors. The
+// checksums come next. The merge then chooses a file for each piece, so that
+// what several ranks hold is written once, and write() gets this rank's keys.
+// A process that is alone does all of that in write_all().
+
 #include <filesystem>
 
 #include "costep/checkpoint/io/distributed.h"

@@ -1,5 +1,14 @@
 #pragma once
 
+// A state is a tree of *parts*, one for each object in it. Each save and load
+// begins with a *survey*, in which the parts tell each other what they must
+// know: an optimizer finds the names of its parameters in the models' survey.
+//
+// A save then turns each part into a node (format/tree.h). A load gives each
+// part its node, which the part reads, checks and *stages* as a Change. Once
+// every rank has staged all, the changes are applied. If one fails, each that
+// has begun is undone.
+
 #include <unordered_map>
 
 #include "costep/checkpoint/entry.h"

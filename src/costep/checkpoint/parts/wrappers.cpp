@@ -35,7 +35,8 @@ class PerRankPart final : public LatePart {
 
   void survey(const std::string& path, std::optional<OnResize> /*policy*/,
               Survey& found) override {
-    // The user's word on a wrapper goes before the wrapper's own.
+    // The outermost policy at a path wins, so the user's overrides the one that
+    // a wrapper declares for itself.
     LatePart::survey(path, found.policies.emplace(path, policy_).first->second,
                      found);
   }

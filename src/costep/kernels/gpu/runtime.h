@@ -41,7 +41,7 @@ inline constexpr int kElementsPerSum = 32768;
 std::int64_t count_sums(std::span<const Span> spans);
 
 /// Launches kernels, and never waits for them. Pointers to numbers are the
-/// device's, and a span has one copy.
+/// device's.
 class Runtime {
  public:
   virtual ~Runtime() = default;
