@@ -93,6 +93,9 @@ def with_accelerate(folder):
         if options:
             with pytest.warns(UserWarning, match="one rank's replica"):
                 accelerator.get_state_dict(model)
+            if not alone:  # a load parts the replicas again, at the same step
+                accelerator.synchronize()
+                accelerator.load_state(folder)
         accelerator.wait_for_everyone()
         if kind is Accelerator and not options:
             assert_ours(model, inner)

@@ -58,7 +58,14 @@ class ReplicaFiles:
 
 def _parts(accelerator: Any) -> list[Any]:
     models = [accelerator.unwrap_model(each) for each in accelerator._models]
-    return [*models, *accelerator._optimizers]
+    # A rank that alone has overflowed has its own scale, and skipped steps.
+    scalers = [accelerator.scaler] if accelerator.scaler else []
+    return [
+        *models,
+        *accelerator._optimizers,
+        *accelerator._schedulers,
+        *scalers,
+    ]
 
 
 def _steps(accelerator: Any) -> list[int]:

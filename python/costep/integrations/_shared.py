@@ -109,6 +109,10 @@ class Pairing:
                 optimizer.synchronize()
                 self._averaged_at[optimizer] = optimizer.averager.step
 
+    def note_load(self) -> None:
+        """The replicas may differ, whatever step they stand at."""
+        self._averaged_at = dict.fromkeys(self._averaged_at, -1)
+
     def is_synchronized(self) -> bool:
         return all(o.averager.step == at for o, at in self._averaged_at.items())
 

@@ -159,6 +159,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(*args, **kwargs)
         if self._replica_files:
             self._replica_files.load(self, Path(folders[0]))
+            self._pairing.note_load()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         # Many programs export on one rank alone, so an averaging could hang.

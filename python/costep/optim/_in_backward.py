@@ -100,9 +100,10 @@ def apply_optimizer_in_backward(
 
 
 def _clip_unless_applied(
-    clip: Callable[..., None], params: list[torch.Tensor], *rest: Any
+    clip: Callable[..., None], parameters: Any, *rest: Any, **options: Any
 ) -> None:
     """Refuses to clip if backward has already applied all the gradients."""
+    params = [parameters] if torch.is_tensor(parameters) else list(parameters)
     if all(param.grad is None for param in params):
         clipped = set(map(id, params))
         # Unlike an iteration, keyrefs() lets other thread ranks add theirs.
@@ -113,4 +114,4 @@ def _clip_unless_applied(
                     "these gradients. To clip, update in step(), or clamp each "
                     "gradient in a hook"
                 )
-    clip(params, *rest)
+    clip(params, *rest, **options)

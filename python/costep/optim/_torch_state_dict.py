@@ -55,4 +55,6 @@ def _unflatten(
 
 
 def _flat_key(state: Any) -> str:
-    return f"param_groups.{state['param_groups'][0]['params'][0]}.{IN_GROUP}"
+    """It names a parameter, since several optimizers can share a flat state."""
+    names = (name for each in state["param_groups"] for name in each["params"])
+    return f"param_groups.{next(names, '')}.{IN_GROUP}"

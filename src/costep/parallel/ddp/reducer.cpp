@@ -285,7 +285,9 @@ void Reducer::note_forward() {
   check_in_use();
   settle();
   watch_->reattach();
-  check_.observe(ReplicaCheck::Moment::kForward);
+  if (checks_replicas()) {
+    check_.observe(ReplicaCheck::Moment::kForward);
+  }
   last_forward_syncs_ = suspended_ == 0;
   any_forward_syncs_ |= suspended_ == 0;
 }
