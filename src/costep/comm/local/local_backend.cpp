@@ -285,7 +285,7 @@ Allocation LocalBackend::allocate(Call& call, std::int64_t bytes) {
 void LocalBackend::check_alive(std::span<const int> ranks) {
   for (int peer = 0; peer < size_; ++peer) {
     if (std::ranges::count(ranks, rounds_->name(peer)) > 0) {
-      if (const std::string why = rounds_->absence(peer, true); !why.empty()) {
+      if (const std::string why = rounds_->absence(peer); !why.empty()) {
         throw CommError(why);
       }
     }

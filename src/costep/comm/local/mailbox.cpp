@@ -133,7 +133,7 @@ void Mailbox::advance() {
     if (const auto now = Clock::now(); now - inspected_ >= Deadline::kSlice) {
       inspected_ = now;
       for (int peer = 0; peer < rounds_->size(); ++peer) {
-        absences.push_back(rounds_->absence(peer, true));
+        absences.push_back(rounds_->absence(peer));
       }
     }
     for (int peer = 0; peer < rounds_->size() && !rounds_->failed(); ++peer) {

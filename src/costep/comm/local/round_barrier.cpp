@@ -62,7 +62,7 @@ void RoundBarrier::diagnose(const Call& call, Deadline& deadline) const {
       continue;
     }
     // A rank may post and leave between the two looks.
-    const std::string why = had_failed ? "" : absence(peer, true);
+    const std::string why = had_failed ? "" : absence(peer);
     if (!why.empty() && !has_posted(peer)) {
       fail(why);
       throw CommError(reason());
@@ -117,9 +117,8 @@ std::string RoundBarrier::reason() const {
   return "a rank died while it reported an error";
 }
 
-std::string RoundBarrier::absence(int rank, bool thorough) const {
-  const bool dead =
-      thorough && !members_[rank].same_process && !segment_->is_alive(rank);
+std::string RoundBarrier::absence(int rank) const {
+  const bool dead = !members_[rank].same_process && !segment_->is_alive(rank);
   if (seat(rank).left) {
     return c10::str("rank ", name(rank), " has left the group");
   }

@@ -71,9 +71,8 @@ class RoundBarrier {
   void fail(const std::string& reason) const;
   std::string reason() const;
 
-  /// Why `rank` will never act again; empty if it may. Only a `thorough` look
-  /// finds a process that died.
-  std::string absence(int rank, bool thorough) const;
+  /// Why `rank` will never act again: it has left or died. Empty if it may.
+  std::string absence(int rank) const;
 
   /// Tells the other ranks that this one has dropped the group.
   void leave() const;

@@ -111,17 +111,17 @@ ThreadRank::~ThreadRank() {
 
 bool ThreadRank::is_here() { return own_generator != nullptr; }
 
-at::Generator ThreadRank::generator() {
-  return is_here() ? *own_generator : torch_private::getDefaultCPUGenerator();
-}
-
 int ThreadRank::share_of_threads(int ranks) {
   return threads_for_each(ranks, at::get_num_threads());
 }
 
 }  // namespace detail
 
-at::Generator default_generator() { return detail::ThreadRank::generator(); }
+at::Generator default_generator() {
+  return detail::ThreadRank::is_here()
+             ? *detail::own_generator
+             : torch_private::getDefaultCPUGenerator();
+}
 
 void manual_seed(std::uint64_t seed) {
   at::Generator generator = default_generator();

@@ -19,9 +19,6 @@ class ThreadRank {
   /// Whether the calling thread is a rank.
   static bool is_here();
 
-  /// The generator of the calling thread rank, or else the default one.
-  static at::Generator generator();
-
   /// The calling thread's ATen threads, divided among `ranks` thread ranks.
   static int share_of_threads(int ranks);
 
