@@ -231,10 +231,7 @@ class Rank {
 
   Group connect(const Epoch& epoch, const Watch& watch) const {
     GroupOptions options = options_.group;
-    options.interrupt = [alarm = watch.alarm(), stop = stop_] {
-      alarm();
-      stop->poll();
-    };
+    options.interrupt = watch.alarm(options.interrupt);
     return Group(GroupState::connect(
         roster_.board().store().under(c10::str("group/", epoch.number)),
         epoch.rank_of(roster_.self), static_cast<int>(epoch.members.size()),

@@ -23,21 +23,6 @@ Watch::Watch(const Board& board, Epoch epoch, const Member& self,
   });
 }
 
-void Watch::Alarm::sound(const std::string& why) {
-  std::call_once(once, [&] {
-    reason = why;
-    has_sounded = true;
-  });
-}
-
-Interrupt Watch::alarm() const {
-  return [alarm = alarm_] {
-    if (alarm->has_sounded) {
-      throw CommError(alarm->reason);
-    }
-  };
-}
-
 void Watch::run(const Board& board, Milliseconds silence) {
   Epoch epoch = epoch_;
   const auto probe_next = [&] {

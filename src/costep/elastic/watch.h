@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "costep/base/owned_thread.h"
+#include "costep/comm/threads/alarm.h"
 #include "costep/elastic/board.h"
 
 namespace costep::elastic::detail {
@@ -21,9 +22,12 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
   ~Watch() { stop(); }
 
-  /// Throws a CommError once the alarm has sounded. It outlives the watch.
-  Interrupt alarm() const;
-  bool has_sounded() const { return alarm_->has_sounded; }
+  /// A hook that throws a CommError once the alarm has sounded, and otherwise
+  /// calls `next`. It outlives the watch.
+  Interrupt alarm(Interrupt next = {}) const {
+    return Alarm::watch(alarm_, std::move(next));
+  }
+  bool has_sounded() const { return alarm_->has_sounded(); }
 
   /// Call this after each step.
   void note_progress() { progress_ = Clock::now(); }
@@ -36,13 +40,7 @@ class Watch {
   Ending end(const Board& board, const Ending& ending, bool stays);
 
  private:
-  struct Alarm {
-    void sound(const std::string& why);
-
-    std::atomic<bool> has_sounded = false;
-    std::string reason;  // written before the flag
-    std::once_flag once;
-  };
+  using Alarm = costep::detail::Alarm;
 
   void run(const Board& board, Milliseconds silence);
   void answer(const Board& board, const Epoch& epoch, const Ending& ending,

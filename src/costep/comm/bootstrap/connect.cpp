@@ -76,17 +76,16 @@ std::unique_ptr<Backend> make_backend(const Store& store, int rank, int size,
     }
     return make_checked(std::move(all), std::move(routes));
   }
-  const auto own = std::ranges::find_if(map.hosts, [&](const auto& ranks) {
-    return std::ranges::count(ranks, rank) > 0;
-  });
-  TieredParts parts{.local = join_local(store, rank, *own, map.processes,
-                                        options.chunk_bytes, deadline)};
+  const int host = host_of(map.hosts, rank);
+  TieredParts parts{.local =
+                        join_local(store, rank, map.hosts[host], map.processes,
+                                   options.chunk_bytes, deadline)};
   parts.all = connect_gloo(store.under("all"), rank, size, address,
                            options.timeout, deadline);
-  if (own->front() == rank) {
-    parts.leaders = connect_gloo(
-        store.under("leaders"), static_cast<int>(own - map.hosts.begin()),
-        static_cast<int>(map.hosts.size()), address, options.timeout, deadline);
+  if (map.hosts[host].front() == rank) {
+    parts.leaders = connect_gloo(store.under("leaders"), host,
+                                 static_cast<int>(map.hosts.size()), address,
+                                 options.timeout, deadline);
   }
   Routes routes{rank, map.hosts, parts.local.get(), parts.leaders.get()};
   return make_checked(make_tiered(std::move(parts), map.hosts, rank),

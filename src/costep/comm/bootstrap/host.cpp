@@ -22,9 +22,7 @@ namespace {
 std::string kernel_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return c10::str(name.data(), ":", boot);
+  return c10::str(host_name(), ":", boot);
 }
 
 ino_t namespace_of(const char* path) {

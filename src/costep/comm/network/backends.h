@@ -11,6 +11,15 @@ class GroupState;
 /// The ranks on each host, in ascending order.
 using Hosts = std::vector<std::vector<int>>;
 
+/// The index of the host that has `rank`.
+inline int host_of(const Hosts& hosts, int rank) {
+  const auto has_rank = [rank](const std::vector<int>& host) {
+    return std::ranges::binary_search(host, rank);
+  };
+  return static_cast<int>(std::ranges::find_if(hosts, has_rank) -
+                          hosts.begin());
+}
+
 /// The tags above kMaxTag. All from kFirstBodyTag on serve long messages.
 inline constexpr int kDataTag = kMaxTag + 1;
 inline constexpr int kNoticeTag = kMaxTag + 2;

@@ -36,12 +36,6 @@ std::string_view text_in(const Piece& slot) {
           static_cast<std::size_t>(length)};
 }
 
-const std::vector<int>& neighbours_of(const Routes& routes) {
-  return *std::ranges::find_if(routes.hosts, [&](const auto& host) {
-    return std::ranges::binary_search(host, routes.rank);
-  });
-}
-
 }  // namespace
 
 Routes Routes::through(Backend& backend, int rank, int size) {
@@ -53,7 +47,7 @@ Routes Routes::through(Backend& backend, int rank, int size) {
 NoticeExchange::NoticeExchange(const Routes& routes, const Call& call,
                                const std::string& own)
     : routes_(routes),
-      neighbours_(neighbours_of(routes)),
+      neighbours_(routes.hosts[host_of(routes.hosts, routes.rank)]),
       call_{.signature = {.op = Op::kAllGather},
             .number = call.number,
             .group_size = call.group_size,

@@ -17,7 +17,7 @@ class TieredBackend final : public Backend {
   TieredBackend(TieredParts parts, Hosts hosts, int rank)
       : parts_(std::move(parts)),
         hosts_(std::move(hosts)),
-        host_(host_of(rank)) {
+        host_(host_of(hosts_, rank)) {
     const auto ranks = std::transform_reduce(hosts_.begin(), hosts_.end(), 0.0,
                                              std::plus{}, std::ranges::ssize);
     if (std::ranges::count(hosts_, hosts_[0].size(), std::ranges::size) <
@@ -35,7 +35,7 @@ class TieredBackend final : public Backend {
   }
 
   void broadcast(Call& call, const Piece& data, int root) override {
-    const int source = host_of(root);
+    const int source = host_of(hosts_, root);
     if (source == host_) {
       local().broadcast(call, data, place_of(root));
     }
@@ -174,15 +174,6 @@ class TieredBackend final : public Backend {
 
   Backend& local() const { return *parts_.local; }
   const std::vector<int>& neighbours() const { return hosts_[host_]; }
-
-  int host_of(int rank) const {
-    return static_cast<int>(
-        std::ranges::find_if(hosts_,
-                             [&](const auto& host) {
-                               return std::ranges::binary_search(host, rank);
-                             }) -
-        hosts_.begin());
-  }
 
   int place_of(int rank) const {
     return static_cast<int>(std::ranges::find(neighbours(), rank) -
