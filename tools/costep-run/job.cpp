@@ -1,3 +1,11 @@
+// Supervises the ranks from one thread, which sleeps in poll() on their output
+// and on a signalfd.
+//
+// A rank's failure, or a signal to the launcher, *ends* the job: that fixes the
+// exit status and signals the ranks. Those that still run after a time of grace
+// are killed, and so are all at a further signal. With --respawn a failure ends
+// nothing until the ranks of the elastic job have given their Verdict.
+
 #include "job.h"
 
 #include <netinet/in.h>

@@ -16,7 +16,7 @@ class Deadline {
       : timeout_(timeout), interrupt_(&interrupt) {}
   Deadline(std::chrono::milliseconds, Interrupt&&) = delete;
 
-  /// How long to sleep at most between calls of expired().
+  /// A *slice*: how long a wait sleeps at most between calls of expired().
   static constexpr std::chrono::milliseconds kSlice{20};
 
   Clock::duration elapsed() const { return Clock::now() - start_; }

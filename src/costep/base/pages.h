@@ -4,7 +4,7 @@
 
 namespace costep::detail {
 
-/// For as many as fit into that memory.
+/// Asks the kernel to use huge pages wherever a whole one fits in the range.
 void ask_for_huge_pages(void* start, std::size_t bytes);
 
 /// CPU memory that is about to be filled. Faulting it in by small pages would

@@ -74,7 +74,8 @@ class Detour {
   std::shared_ptr<const Mark> run(c10::OptionalStreamGuard& guard,
                                   c10::function_ref<void()> job);
 
-  /// Whether the calling thread runs a job that follows no stream.
+  /// Whether the calling thread runs a job that was given no tensor on a GPU.
+  /// Nothing orders such a job with its caller's stream, so it must use none.
   static bool is_adrift();
 
  private:

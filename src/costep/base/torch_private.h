@@ -2,7 +2,7 @@
 
 // The names from LibTorch's private namespaces that costep uses. If a new
 // version moves one, the build fails here. `./dev lint` refuses any other use.
-// comm/c10d/c10d_versions.h has what differs between the versions.
+// comm/network/c10d_versions.h has what differs between the versions.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>

@@ -12,8 +12,12 @@
 
 namespace costep::detail {
 
-/// Runs a group's calls one at a time, in the order they were made. A blocking
-/// call takes its turn on its own thread; a job, on a thread kept for jobs.
+/// Runs a group's calls one at a time, in the order they were made.
+///
+/// It is a ticket lock: a call draws a number when it is made, and has the
+/// *turn* when all earlier numbers have been served. A blocking call waits for
+/// its turn on its own thread. A *job*, which is an asynchronous call, waits in
+/// a queue and runs on a thread kept for jobs.
 class Sequencer : public std::enable_shared_from_this<Sequencer> {
  public:
   /// Whether the calling thread has the turn.
@@ -27,7 +31,8 @@ class Sequencer : public std::enable_shared_from_this<Sequencer> {
   void take(c10::function_ref<void()> meanwhile);
   void give_back();
 
-  /// If the caller has the turn, lets all calls made so far go first.
+  /// If the caller has the turn, lets all calls made so far go first, and then
+  /// takes it again. A job's callback needs this to wait for a later job.
   void pass();
 
   /// Runs `job` in its turn, and destroys it after the turn.

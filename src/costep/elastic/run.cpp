@@ -1,9 +1,13 @@
 // One rank's life: it enters an epoch, trains in it, ends it, and decides from
-// the ending whether to go on.
+// the ending whether to go on. board.h has the terms.
 //
-// A rank may be told to stop in the middle of a step, when its state is of no
-// use. If the job has a directory, it ends the epoch and stays for one more, in
-// which the ranks load the newest snapshot and save it.
+// A rank is *told to stop* by SIGTERM or SIGINT, by its interrupt hook, or by
+// an exception such as Python's SystemExit. That may be in the middle of a
+// step, when its state is of no use. So if the job has a directory:
+//
+//   1. The rank ends the epoch, but asks for a place in the next.
+//   2. In that one nobody trains. All load the newest snapshot, and save it.
+//   3. The rank leaves with its exception or signal, and the others go on.
 
 #include "costep/elastic/run.h"
 
@@ -85,8 +89,8 @@ struct StopRequest {
   }
 
   Interrupt own;
-  std::atomic<bool> has_come = false;
-  std::atomic<bool> is_heeded = false;
+  std::atomic<bool> has_come = false;   // poll() has thrown
+  std::atomic<bool> is_heeded = false;  // so a pending signal throws no more
 };
 
 class Rank {
@@ -110,7 +114,8 @@ class Rank {
       if (!is_told_to_stop(std::current_exception()) || !has_work_to_save()) {
         throw;
       }
-      // After a signal the error is an echo, whose traceback holds the state.
+      // A signal replaces the error that it has caused, whose Python traceback
+      // would keep the old state alive during the save.
       cause = DeferredStop::is_pending()
                   ? std::make_exception_ptr(Error(kStopped))
                   : std::current_exception();

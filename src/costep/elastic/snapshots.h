@@ -23,8 +23,9 @@ using MakeState = std::function<checkpoint::State()>;
 class Snapshots {
  public:
   /// Takes one of the state before step `index`. Each piece gets `copies`
-  /// holders, on two hosts if `hosts` has two; it has each rank's first
-  /// neighbour. Refuses a state that would not load on another number of ranks.
+  /// holders, on at least two hosts if there are two. hosts[r] is the first
+  /// rank on the host of rank r. Refuses a state that would not load on another
+  /// number of ranks.
   void take(const MakeState& make_state, std::int64_t index,
             const Communicator& comm, const std::vector<int>& hosts,
             int copies);

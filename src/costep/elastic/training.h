@@ -9,13 +9,18 @@
 namespace costep::elastic::detail {
 
 /// What a rank does within epochs, and what it keeps from one to the next.
+///
+/// An epoch begins with resume(). Then train() repeats this: the ranks take a
+/// snapshot, rank 0 broadcasts its Orders, and all take as many steps as those
+/// say. Only rank 0's clock counts, so the ranks never differ on when to save.
 class Training {
  public:
   Training(const Program& program, std::int64_t steps, const Options& options,
            const Roster& roster)
       : program_(program), steps_(steps), options_(options), roster_(roster) {}
 
-  /// Builds the state for `group`, and loads the newest that can be had.
+  /// Builds the state for `group`, and loads the newest snapshot or checkpoint.
+  /// `only_saves` changes only the line that is logged.
   void resume(const Epoch& epoch, const Group& group, bool only_saves);
 
   /// Takes steps until the last is done, or a newcomer waits.
@@ -30,9 +35,9 @@ class Training {
  private:
   /// What rank 0 decides at a snapshot.
   struct Orders {
-    std::int64_t interval;  // to the next
-    std::int64_t saves;
-    std::int64_t admits;
+    std::int64_t interval;  // the steps until the next snapshot
+    std::int64_t saves;     // whether to write a checkpoint now
+    std::int64_t admits;    // whether to end the epoch for a newcomer
   };
 
   /// A default generator, and the seed that build() has left it with.

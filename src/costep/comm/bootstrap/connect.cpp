@@ -1,4 +1,14 @@
 // How ranks find each other, and which back end they then use.
+//
+// They meet at a store (meeting.h), and exchange *cards* that give each one's
+// settings, process and host. The cards decide the back end:
+//
+//   all on one host                 shared memory (local/)
+//   one rank a host, or gloo_only   Gloo
+//   otherwise                       both (network/tiered.cpp)
+//
+// The first compares the ranks' calls itself. The others are wrapped in
+// network/checked.cpp for that.
 
 #include <map>
 

@@ -1,3 +1,12 @@
+// The first rank of a host creates the segment, and hands it to the others in
+// three steps. After each, all ranks exchange their results through the store,
+// so that one rank's error is every rank's.
+//
+//   listening  Each rank in another process opens a Unix socket.
+//   passed     The first rank sends the segment's descriptor to each socket. A
+//              thread of its own process gets a Ticket instead.
+//   mapped     Each rank maps the segment.
+
 #include "costep/comm/local/join.h"
 
 #include "costep/comm/local/local_backend.h"

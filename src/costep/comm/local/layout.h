@@ -1,10 +1,17 @@
 #pragma once
 
-// What lies in a local group's segment. All of it starts as zeros:
+// What lies in a *segment*, the memory that the ranks of one host share. All of
+// it starts as zeros. In order:
 //
-//   a Hall, a Seat a rank, two desks a rank, a Ring a pair of ranks; the arena.
+//   Hall    one                 whether the group has failed, and why
+//   Seat    one a rank          whether it has left, and where it awaits mail
+//   desk    two a rank          what it says in even and in odd rounds
+//   Ring    one each way for    the bytes of messages (mailbox.h)
+//           a pair of ranks
+//   arena   grows               the blocks of Group::allocate (arena.h)
 //
-// A desk is a Post, its tables and a staging area of one slot a rank.
+// A desk is a Post, its table, and a *staging area* with a slot of data for
+// each rank. round_barrier.h says who may read and write a desk, and when.
 
 #include <array>
 

@@ -36,7 +36,7 @@ class RoundBarrier {
   /// Whether all ranks are threads of this process, and so see all its memory.
   bool one_process() const { return one_process_; }
 
-  /// Whether the ranks outnumber the cores.
+  /// How long a wait spins and yields before it sleeps.
   const Futex::Patience& patience() const { return patience_; }
 
   Seat& seat(int rank) const {

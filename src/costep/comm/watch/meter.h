@@ -50,7 +50,8 @@ class Meter {
   /// Times a hold, unless this thread is in one already. `call` is read at its
   /// end, and is 0 for a hold that the other ranks do not share. Without a
   /// meter it times nothing, which suits a thread that works in the background.
-  /// A hold `binds` if it cannot end before the group's present call does.
+  /// A hold `binds` if it cannot end before the group's present call does, so
+  /// that the search for deadlocks may count its thread as stuck in that call.
   class Hold {
    public:
     Hold() : Hold(nullptr, nullptr, false) {}

@@ -1,14 +1,16 @@
 #pragma once
 
-// Says why a wait takes long. It asks the job's store and not the back end, so
-// it works alike on one host and between hosts.
+// Says why a wait takes long: once it has lasted for the *limit*, which is
+// slow_wait_limit(). It asks the job's store and not the back end, so it works
+// alike on one host and between hosts.
 //
 // After a sixth of the limit, a waiting rank posts two notes: the number of its
 // call under its group, and a description under its rank in the job. At the
 // limit it reads the others' notes. A rank that has not posted the same number
 // is *missing*. The first of the ranks that wait together prints the line.
 //
-// From its first note on, a collective also looks for a deadlock (deadlock.h).
+// From its first note on, a collective also looks for a deadlock (deadlock.h),
+// every thirtieth of the limit.
 
 #include <functional>
 #include <mutex>
