@@ -52,7 +52,8 @@ def test_the_first_failure_ends_the_job(failure, status, message):
 
 
 def test_ranks_that_save_get_more_time():
-    script = """echo saves >>$COSTEP_VERDICT; trap 'sleep 4; echo saved; exit' TERM
+    script = """echo saves >>$COSTEP_VERDICT
+    trap 'kill -PIPE $PPID; kill $PPID; sleep 4; echo saved; exit' TERM
     kill $PPID; while :; do sleep 0.1; done"""
     result = run(*job(1, script))
     assert (result.returncode, result.stdout) == (128 + 15, "[0] saved\n")

@@ -138,9 +138,10 @@ class Job {
         const int signal = static_cast<int>(info.ssi_signo);
         if (signal == SIGCHLD) {
           reap();
-        } else {
-          // A second Ctrl-C does not wait.
-          end(128 + signal, status_ ? SIGKILL : signal);
+        } else if (!status_) {
+          end(128 + signal, signal);
+        } else if (signal == SIGINT || signal == SIGQUIT) {
+          end(*status_, SIGKILL);  // a second Ctrl-C does not wait
         }
       }
       if (status_ && Clock::now() > kill_time_ &&

@@ -195,6 +195,9 @@ class Rank {
       return true;
     }
     ending = watch.end(roster_.board(), ending, /*stays=*/true);
+    if (ending.reason.empty()) {  // a rank comes or stops, which is no failure
+      attempts_ = 0;
+    }
     if (ending.kind == Ending::kDone) {
       std::string verdict = "done";
       for (const Member& member : epoch.members) {
