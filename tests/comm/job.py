@@ -16,6 +16,8 @@ def say(text):
 
 def train():
     # costep is not imported yet, so PyTorch finds it by its entry point.
+    if torch.__version__ < "2.14":  # which reads none
+        import costep  # noqa: F401
     dist.init_process_group("costep")
     from costep._groups import native
     from tests.comm.test_backend import stock_ddp

@@ -248,7 +248,8 @@ TEST(Calls, SharedBlocksAreReusedThenReturnedButNeverWhileHeld) {
   }
   EXPECT_GT(shared_mappings(), before);
   EXPECT_LT(shared_mappings(), before + 40);
-  EXPECT_TRUE(eventually([&] { return shared_mappings() == before + 1; }));
+  // The receiver maps a block twice: shared, and in private for a fork.
+  EXPECT_TRUE(eventually([&] { return shared_mappings() == before + 2; }));
   EXPECT_TRUE(kept.equal(original));
   kept.resize_({1 << 19});
   EXPECT_TRUE(kept.narrow(0, 0, 1 << 18).equal(original));

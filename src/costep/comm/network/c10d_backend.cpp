@@ -117,8 +117,10 @@ template <class Options, class Launch>
 void C10dBackend::run(Call& call, Options options, const Launch& launch) {
   options.timeout = limit_of(call);
   Deadline deadline = call.deadline();
-  const c10::intrusive_ptr<c10d::Work> work =
-      as_comm_error([&] { return launch(options); });
+  const c10::intrusive_ptr<c10d::Work> work = as_comm_error([&] {
+    const auto lock = lock_to_launch(*group_);
+    return launch(options);
+  });
   if (!work) {
     return;
   }
