@@ -14,6 +14,9 @@ from costep import _backend, _groups
 
 DEVICE = os.environ.get("COSTEP_TEST_DEVICE", "cpu")
 
+# An older torch.optim counts its steps on the default device.
+PEER_COUNTS_ON_CPU = DEVICE == "cpu" or torch.__version__ >= "2.14"
+
 
 def _load_sim():
     """Adds the GPUs of tests/gpu/sim to PyTorch."""

@@ -9,15 +9,16 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+# A later PyTorch finds the back end by its entry point.
+if torch.__version__ < "2.14":
+    import costep  # noqa: F401
+
 
 def say(text):
     os.write(1, f"{text}\n".encode())
 
 
 def train():
-    # costep is not imported yet, so PyTorch finds it by its entry point.
-    if torch.__version__ < "2.14":  # which reads none
-        import costep  # noqa: F401
     dist.init_process_group("costep")
     from costep._groups import native
     from tests.comm.test_backend import stock_ddp
@@ -43,7 +44,7 @@ def train_after_a_restart():
 
 def until_failure():
     dist.init_process_group("costep", timeout=timedelta(seconds=30))
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    dist.group.WORLD.set_timeout(timedelta(seconds=2))
     say("ready")
     try:
         while True:

@@ -146,5 +146,5 @@ def test_the_simulated_gpu_notices_mistakes():
     assert "were freed" in sim.take_faults()[0]
     early = torch.ones(3).to("cpu", non_blocking=True)
     assert early.tolist() != [1] * 3
-    torch.accelerator.synchronize()
+    torch.accelerator.current_stream().synchronize()
     assert early.tolist() == [1] * 3

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from costep import UsageError
 from costep.optim import InBackwardHandle, apply_optimizer_in_backward
+from tests.devices import PEER_COUNTS_ON_CPU
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -69,6 +70,7 @@ def test_two_optimizers_with_a_scheduler_and_resumed_state(apply):
         assert_close(
             first.optimizer.state_dict()["state"],
             peers[0].state_dict()["state"],
+            check_device=PEER_COUNTS_ON_CPU,
         )
         first.optimizer.load_state_dict(peers[0].state_dict())
     assert_same_weights(ours, theirs)

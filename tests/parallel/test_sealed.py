@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import costep
 from costep import UsageError
+from tests.devices import PEER_COUNTS_ON_CPU
 from tests.parallel.support import (
     Net,
     assert_weights,
@@ -177,7 +178,9 @@ def test_state_is_seen_only_when_consolidated(rank, backend, mode):
     assert_weights(model, trained_alone(range(4))[0])
     if rank == 1:
         expected = trained_alone(range(2))[1].state_dict()
-        torch.testing.assert_close(saved["state"], expected["state"])
+        torch.testing.assert_close(
+            saved["state"], expected["state"], check_device=PEER_COUNTS_ON_CPU
+        )
 
 
 class Recomputes(nn.Sequential):

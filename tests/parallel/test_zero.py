@@ -10,6 +10,7 @@ from torch import nn
 import costep
 from costep import DistributedDataParallel, UsageError
 from costep.optim import ZeroRedundancyOptimizer
+from tests.devices import PEER_COUNTS_ON_CPU
 from tests.parallel.support import (
     Net,
     PythonAdamW,
@@ -84,7 +85,11 @@ def test_saved_on_three_ranks_resumes_on_two(kind):
 
     saved = costep.spawn(save, 3, threads=True)[2]
     source, alone = trained_alone(range(2))
-    torch.testing.assert_close(saved["state"], alone.state_dict()["state"])
+    torch.testing.assert_close(
+        saved["state"],
+        alone.state_dict()["state"],
+        check_device=PEER_COUNTS_ON_CPU,
+    )
     costep.spawn(resume, 2, threads=True)
 
 
