@@ -1,18 +1,19 @@
 """The torch.distributed back end "costep"."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from costep import _comm
+from costep import _comm, _torch_private
 from costep._groups import is_ours, native, process_group
 from costep._thread_globals import current_rank
-from costep._torch_private import built_accelerator
 
 _joined: ContextVar[_comm.Group | None] = ContextVar("joined", default=None)
+_is_elastic = False
 
 
 def init_again(
@@ -32,6 +33,8 @@ def init_again(
 
 def init_over(group: _comm.Group, backend: str, timeout: timedelta) -> None:
     """Makes ranks that have joined already the default process group."""
+    global _is_elastic
+    _is_elastic = True
     token = _joined.set(group)
     try:
         init_again(backend, group.store(), group.rank(), group.size(), timeout)
@@ -55,9 +58,19 @@ def _create(request: Any, _options: object) -> Any:
     )
 
 
+def _attach_recorder(
+    attach: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    """PyTorch's log of calls takes a process for one rank, which never changes."""
+    if not _is_elastic and current_rank() is None:
+        attach(*args, **kwargs)
+
+
 def register() -> None:
     """Makes the back end known. PyTorch's entry point calls this too."""
-    devices = sorted({"cpu", built_accelerator()})
+    if _torch_private.HAS_RECORDER:
+        _torch_private.wrap(_torch_private.ATTACH_RECORDER, _attach_recorder)
+    devices = sorted({"cpu", _torch_private.built_accelerator()})
     dist.Backend.register_backend(
         "costep", _create, extended_api=True, devices=devices
     )

@@ -113,14 +113,6 @@ def _passing_on_rank(start: Callable[[threading.Thread], None]) -> object:
     return start_as_rank
 
 
-def _outside_ranks(function: Callable[..., None]) -> object:
-    def unless_a_rank(*args: Any, **kwargs: Any) -> None:
-        if current_rank() is None:
-            function(*args, **kwargs)
-
-    return unless_a_rank
-
-
 def _divide_generator(module: ModuleType) -> None:
     """For a module whose functions are the methods of one hidden generator."""
     shared = module.shuffle.__self__
@@ -150,9 +142,6 @@ def _install() -> None:
     _replace(
         torch.random, "default_generator", lambda old: _proxy(old, "generator")
     )
-    # Newer PyTorch records calls, in one log that takes a process for a rank.
-    if hasattr(c10d, _torch_private.ATTACH_RECORDER):
-        _replace(c10d, _torch_private.ATTACH_RECORDER, _outside_ranks)
     # Every rank's init_process_group overwrites these.
     for name in _torch_private.DEFAULT_GROUP_GLOBALS:
         _replace(c10d, name, lambda old: old)

@@ -32,10 +32,9 @@ default_store = c10d._get_default_store
 resolve_process_group = c10d._resolve_process_group
 isolate_threads = torch._C._distributed_c10d._set_thread_isolation_mode  # type: ignore[attr-defined]
 
-# Globals of c10d, which thread worlds replace. Older versions lack the last.
+# Globals of c10d, which thread worlds replace.
 WORLD = "_world"
 DEFAULT_GROUP_GLOBALS = ("_backend", "_default_pg_init_method")
-ATTACH_RECORDER = "_maybe_attach_flight_recorder"
 
 # Functions that costep wraps, each as its module and its name there.
 _STATE_DICT = "torch.distributed.checkpoint.state_dict"
@@ -43,6 +42,8 @@ MAKE_STATE = (_STATE_DICT, "_init_optim_state")
 FLATTEN_STATE = (_STATE_DICT, "_flatten_optim_state_dict")
 UNFLATTEN_STATE = (_STATE_DICT, "_unflatten_optim_state_dict")
 CLIP_GRADIENTS = ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_")
+ATTACH_RECORDER = (c10d.__name__, "_maybe_attach_flight_recorder")
+HAS_RECORDER = hasattr(c10d, ATTACH_RECORDER[1])  # only newer versions do
 
 
 @cache

@@ -57,6 +57,16 @@ def is_documented_as_taken(name, case):
     numbers = [options.get("lr"), *options.get("betas", ())]
     if name == "SparseAdam":
         return any(getattr(p, "is_complex", bool)() for p in case.params or ())
+    # PyTorch 2.14, which the manual follows, takes these; later ones do not.
+    if (
+        (
+            name == "ASGD"
+            and min(options.get("lambd", 0), options.get("alpha", 0)) < 0
+        )
+        or (name == "RMSprop" and options.get("alpha", 0) > 1)
+        or (name == "SGD" and abs(options.get("dampening", 0) - 0.5) > 0.5)
+    ):
+        return True
     return any(torch.is_tensor(x) and x.numel() == 1 for x in numbers)
 
 
@@ -77,6 +87,9 @@ def test_each_error_is_raised(info):
         elif error.error_type is UserWarning:  # of a duplicate, which we refuse
             with pytest.warns(UserWarning), pytest.raises(ValueError):
                 use()
+        elif error.error_type is FutureWarning:
+            with pytest.warns(FutureWarning, match=error.error_regex):
+                getattr(costep.optim, name)(case.params)
         else:
             with pytest.raises(error.error_type):
                 use()

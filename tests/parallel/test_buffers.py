@@ -89,7 +89,9 @@ def test_a_buffer_that_a_live_graph_has_saved(rank):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize(
+    "scripted", sorted({False, hasattr(torch.jit, "script")})
+)
 @on_threads(2)
 def test_buffers_that_others_hold_stay_the_modules(rank, scripted):
     net = nn.BatchNorm1d(6).double()
