@@ -61,7 +61,7 @@ def _create(request: Any, _options: object) -> Any:
 def _attach_recorder(
     attach: Callable[..., None], *args: Any, **kwargs: Any
 ) -> None:
-    """PyTorch's log of calls takes a process for one rank, which never changes."""
+    """PyTorch's log of calls takes a process for one unchanging rank."""
     if not _is_elastic and current_rank() is None:
         attach(*args, **kwargs)
 

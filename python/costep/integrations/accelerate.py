@@ -61,7 +61,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_divided = parallelism and parallelism.non_data_parallel_size > 1
         if backend and self.distributed_type in _REPLICATED and not is_divided:
             self._group = _group_of(backend, timeout)
-            self._replica_files = local_sgd and ReplicaFiles(self._group)
+            if local_sgd:
+                self._replica_files = ReplicaFiles(self._group)
         elif local_sgd and self.num_processes > 1:
             raise UsageError(
                 "local_sgd needs plain data parallelism on CPUs or GPUs, but "
