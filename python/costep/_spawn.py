@@ -30,10 +30,9 @@ def spawn(
     notebook, but share the GIL and whatever `fn` does not create itself.
 
     A script that starts processes calls this under `if __name__ ==
-    "__main__":`. Each thread rank also has its own state behind the functions
-    of `random` and `numpy.random`, if you call those through their module. The
-    object `torch.default_generator` stays the process's. A thread that a rank
-    starts has that rank's groups, but not its generator of PyTorch's.
+    "__main__":`. Thread ranks share `random`, `numpy.random` and the object
+    `torch.default_generator`. A thread that a rank starts has that rank's
+    groups, but not its generator.
 
     >>> import costep, torch, torch.distributed as dist
     >>> def total(rank):

@@ -2,19 +2,19 @@
 
 While any thread world runs, torch.distributed's table of groups and
 torch.random's generator are replaced by proxies. A proxy shows a thread rank
-its own object, and every other thread the original. The functions of `random`
-and `numpy.random` are replaced in the same way.
+its own object, and every other thread the original.
+
+`random` and `numpy.random` stay shared. Dynamo knows their functions by
+identity, and SciPy draws from NumPy's generator without them, so a proxy would
+give wrong results.
 """
 
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -48,7 +48,6 @@ class ThreadRank:
 
     shared: _comm.ThreadWorld
     world: _World = field(default_factory=_World)
-    generators: dict[ModuleType, Any] = field(default_factory=dict)
 
 
 class _Local(threading.local):
@@ -113,28 +112,9 @@ def _passing_on_rank(start: Callable[[threading.Thread], None]) -> object:
     return start_as_rank
 
 
-def _divide_generator(module: ModuleType) -> None:
-    """For a module whose functions are the methods of one hidden generator."""
-    shared = module.shuffle.__self__
-
-    def forward(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (rank := current_rank()) is None:
-            return original(*args, **kwargs)
-        if module not in rank.generators:
-            rank.generators[module] = type(shared)()
-        return getattr(rank.generators[module], name)(*args, **kwargs)
-
-    for name in dir(shared):
-        if not name.startswith("_") and hasattr(module, name):
-            _replace(module, name, partial(partial, forward, name))
-
-
 def _install() -> None:
     # Its default is the process's generator, where None means the thread's.
     _replace(torch.utils.data.random_split, "__defaults__", lambda _: (None,))
-    _divide_generator(random)
-    if "numpy" in sys.modules:
-        _divide_generator(sys.modules["numpy"].random)
     _torch_private.let_operators_ignore("TESTING_ONLY_GenericMode")
     _replace(threading.Thread, "start", _passing_on_rank)
     _undo.callback(_torch_private.reinstate_default_group)

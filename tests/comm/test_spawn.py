@@ -136,19 +136,26 @@ def test_each_thread_has_its_own_generator():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_each_thread_draws_other_random_numbers_as_a_process_would():
-    def draw(rank, between=lambda: None):
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(rank % 2)
+def test_each_thread_splits_a_dataset_as_a_process_would():
+    def split(rank, between=lambda: None):
+        torch.manual_seed(rank % 2)
         between()
-        split = torch.utils.data.random_split(range(20), [5, 15])[0].indices
-        return random.gauss(0, 1), np.random.rand(), split
+        return torch.utils.data.random_split(range(20), [5, 15])[0].indices
 
-    expected = [draw(rank) for rank in range(4)]
-    before = random.getstate(), random.gauss
-    drawn = costep.spawn(lambda r: draw(r, dist.barrier), 4, threads=True)
-    assert drawn == expected
-    assert (random.getstate(), random.gauss) == before
+    drawn = costep.spawn(lambda r: split(r, dist.barrier), 4, threads=True)
+    assert drawn == [split(rank) for rank in range(4)]
+
+
+def test_a_thread_leaves_other_libraries_random_numbers_working():
+    def draw(_rank):
+        noisy = torch.compile(lambda x: x + random.random(), backend="eager")
+        np.random.seed(0)
+        hidden = np.random.mtrand._rand  # which SciPy draws from
+        return {noisy(torch.zeros(1)).item() for _ in range(3)}, hidden.rand()
+
+    ((noise, number),) = costep.spawn(draw, 1, threads=True)
+    assert len(noise) == 3
+    assert number == np.random.RandomState(0).rand()
 
 
 def test_the_callers_own_state_is_left_alone():
