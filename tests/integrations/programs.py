@@ -8,6 +8,7 @@ The stock run comes first. Each rank then compares the two.
 import os
 import sys
 from contextlib import nullcontext
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -71,11 +72,13 @@ def with_accelerate(folder):
         net = network()
         inner = torch.optim.AdamW(net.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(inner, 3, 0.8)
+        scheduler.note = Fraction(1, 3)  # which only a full unpickler loads
+        trusting = {"weights_only": False}
         model, optimizer, data, scheduler = accelerator.prepare(
             net, inner, loader(), scheduler
         )
         if resume:
-            accelerator.load_state(folder)
+            accelerator.load_state(folder, trusting)
         norms = []
         for _ in range(epochs):
             for x, y in data:
@@ -95,7 +98,7 @@ def with_accelerate(folder):
                 accelerator.get_state_dict(model)
             if not alone:  # a load parts the replicas again, at the same step
                 accelerator.synchronize()
-                accelerator.load_state(folder)
+                accelerator.load_state(folder, trusting)
         accelerator.wait_for_everyone()
         if kind is Accelerator and not options:
             assert_ours(model, inner)

@@ -11,6 +11,7 @@ replicas. A rank loads its file only if the two marks are equal.
 
 import secrets
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,15 @@ class ReplicaFiles:
             states = [each.state_dict() for each in _parts(accelerator)]
             torch.save((mark, states), folder / self._name)
 
-    def load(self, accelerator: Any, folder: Path) -> None:
+    def load(
+        self, accelerator: Any, folder: Path, read: Callable[[Path], Any]
+    ) -> None:
         """Call this once Accelerate has loaded the main rank's replica."""
         if accelerator.is_main_process or not (folder / _MARK).exists():
             return
-        mark, own = torch.load(folder / _MARK), folder / self._name
+        mark, own = read(folder / _MARK), folder / self._name
         if own.exists() and mark[1:] == [self._ranks, _steps(accelerator)]:
-            own_mark, states = torch.load(own, map_location="cpu")
+            own_mark, states = read(own)
             if own_mark == mark:
                 for each, state in zip(
                     _parts(accelerator), states, strict=True

@@ -2,6 +2,7 @@
 
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     With `local_sgd`, the replicas are also averaged in `wait_for_everyone` and
     `end_training`. Before an evaluation or an export, every rank calls one of
     those or `synchronize`. `save_state` keeps the replica of each rank that
-    calls it, so training resumes exactly if all do.
+    calls it, so `load_state` restores them all exactly if all do.
     """
 
     def __init__(
@@ -152,14 +153,21 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._replica_files.save(self, Path(folder))
         return folder
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(
+        self,
+        input_dir: str | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
         folders: list[str] = []  # the parent may choose it
         with self.register_load_state_pre_hook(
             lambda _, folder: folders.append(folder)
         ):
-            super().load_state(*args, **kwargs)
+            super().load_state(input_dir, load_kwargs, **kwargs)
         if self._replica_files:
-            self._replica_files.load(self, Path(folders[0]))
+            options = (load_kwargs or {}) | {"map_location": "cpu"}
+            read = partial(accelerate.utils.load, **options)
+            self._replica_files.load(self, Path(folders[0]), read)
             self._pairing.note_load()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
