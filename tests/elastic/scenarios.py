@@ -334,6 +334,28 @@ def a_stopped_job_saves_its_snapshot():
             assert "3 ranks at step 8, from the checkpoint" in job.log
 
 
+def weights_that_have_diverged_never_replace_the_checkpoint():
+    def build(_group):
+        state.update(elastic_job.build("plain"), mask=torch.nn.Linear(1, 1))
+        torch.nn.init.constant_(state["mask"].bias, -torch.inf)
+        return state
+
+    def before(index, _group):
+        if index == 6:
+            state["model"].module[0].weight.data[3, 1] = torch.nan
+        if index == stop_at:
+            sys.exit("the loss is NaN")
+
+    for stop_at, save_every, kept in ((9, 600, 0), (None, 0, 4)):  # noqa: B007
+        with new_job("plain", save_every=save_every) as job:
+            state = {}
+            saved = job.options["directory"] = job.folder / "saved"
+            job.start(2, before, build)
+            assert job.wait() == []
+            assert costep.checkpoint.read(saved)["elastic_step"] == kept
+            assert "step 8 is not saved" in job.log
+
+
 def a_stopped_rank_leaves_the_others_training():
     def before(index, group):
         if index == 9 and group.rank() == 1 and job.once("stopped"):

@@ -20,7 +20,8 @@ struct Options {
   /// a rank only after the job has saved its newest snapshot there.
   std::optional<std::filesystem::path> directory;
 
-  /// The time between two checkpoints. There is also one at the end.
+  /// The time between two checkpoints. There is also one at the end. None is
+  /// written once trainable weights have become infinite or NaN.
   std::chrono::milliseconds save_every = std::chrono::minutes(10);
 
   /// The steps between two snapshots. By default they take 3% of the time.

@@ -63,7 +63,8 @@ def run(
             SIGTERM, Ctrl-C and `sys.exit` then end a rank only after the job
             has saved its newest snapshot there.
         save_every: The time between two checkpoints. There are also ones at
-            the start and at the end.
+            the start and at the end. None is written once trainable weights
+            have become infinite or NaN.
         snapshot_every: The steps between two snapshots. By default they take 3%
             of the time.
         copies: How many ranks hold each part of a snapshot, at least.

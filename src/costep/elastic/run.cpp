@@ -270,8 +270,9 @@ class Rank {
     if (options_.directory && newcomers_of(epoch) < group.size()) {
       try {
         training_.resume(epoch, group, /*only_saves=*/true);
-        training_.save(group);
-        outcome = c10::str("; the state is saved in ", *options_.directory);
+        if (training_.save(group)) {
+          outcome = c10::str("; the state is saved in ", *options_.directory);
+        }
       } catch (const std::exception& error) {
         outcome = c10::str("; the state could not be saved: ", error.what());
       }

@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "costep/base/log.h"
+#include "costep/checkpoint/io/distributed.h"
 #include "costep/comm/bootstrap/leaders.h"
 #include "costep/comm/spawn.h"
 
@@ -30,6 +31,13 @@ Communicator without_turns(Communicator comm) {
 
 std::string counted(std::int64_t count, const char* noun) {
   return c10::str(count, " ", noun, count == 1 ? "" : "s");
+}
+
+bool is_finite(const at::Tensor& weight) {
+  const std::optional<parts::LocalPart> part = parts::local_part_of(weight);
+  const at::Tensor own = (part ? part->tensor : weight).detach();
+  return own.layout() != at::kStrided || own.element_size() == 1 ||
+         own.isfinite().all().is_nonzero();
 }
 
 }  // namespace
@@ -62,6 +70,18 @@ bool Training::adopt_weights() {
     generators_.push_back({generator, generator.current_seed()});
   }
   return is_reused;
+}
+
+/// The paths of this rank's trainable weights that hold an infinity or a NaN.
+std::set<std::string> Training::nonfinite_weights() {
+  std::set<std::string> paths;
+  const parts::Survey survey = parts::survey_of(*parts::dict_part(entries()));
+  for (const auto& [path, weight] : survey.weights) {
+    if (weight.requires_grad() && !is_finite(weight)) {
+      paths.insert(path);
+    }
+  }
+  return paths;
 }
 
 /// A step that is repeated must draw the same numbers, and a recovery must not
@@ -97,7 +117,12 @@ void Training::resume(const Epoch& epoch, const Group& group, bool only_saves) {
   const Communicator comm = without_turns(Communicator(group));
   const auto make_state = [this] { return entries(); };
   bool is_reused = false;
-  comm.together([&] { is_reused = adopt_weights(); });
+  comm.together([&] {
+    is_reused = adopt_weights();
+    if (options_.directory && !is_reused) {
+      built_nonfinite_ = nonfinite_weights();
+    }
+  });
   group.all_reduce(at::from_blob(&reached_, {1}, at::kLong), ReduceOp::kMax);
   const std::int64_t saved = saved_index(comm);
   const char* source = "";
@@ -158,8 +183,20 @@ Training::Orders Training::take_snapshot(
   return orders;
 }
 
-void Training::save(const Group& group) {
-  if (options_.directory) {
+bool Training::has_diverged(const Communicator& comm) {
+  std::set<std::string> paths;
+  comm.together([&] { paths = nonfinite_weights(); });
+  return comm.any(!std::ranges::includes(built_nonfinite_, paths));
+}
+
+bool Training::save(const Group& group) {
+  const bool saves = options_.directory && !has_diverged(Communicator(group));
+  if (options_.directory && !saves && group.rank() == 0) {
+    costep::detail::log_line(
+        c10::str("step ", index_, " is not saved, since weights have become "
+                 "infinite or NaN; the last checkpoint stays"));
+  }
+  if (saves) {
     const auto attempt = [&] {
       parts::save([this] { return entries(); }, *options_.directory,
                   without_turns(Communicator(group)));
@@ -171,6 +208,7 @@ void Training::save(const Group& group) {
     }
   }
   saved_at_ = Clock::now();
+  return saves;
 }
 
 Ending Training::train(const Group& group, Watch& watch) {

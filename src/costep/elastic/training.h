@@ -26,8 +26,9 @@ class Training {
   /// Takes steps until the last is done, or a newcomer waits.
   Ending train(const Group& group, Watch& watch);
 
-  /// Writes a checkpoint, if there is a directory.
-  void save(const Group& group);
+  /// Writes a checkpoint if there is a directory, unless the weights have
+  /// diverged: it would replace the only good one. Returns whether it has.
+  bool save(const Group& group);
 
   /// The steps that have been taken, at most.
   std::int64_t furthest() const { return furthest_; }
@@ -48,6 +49,8 @@ class Training {
 
   checkpoint::State entries();
   bool adopt_weights();
+  std::set<std::string> nonfinite_weights();
+  bool has_diverged(const Communicator& comm);
   void seed_generators(std::optional<std::int64_t> step);
   std::int64_t saved_index(const Communicator& comm) const;
   Orders take_snapshot(const Group& group, const std::vector<int>& hosts,
@@ -59,6 +62,7 @@ class Training {
   const Roster& roster_;
   Snapshots snapshots_;
   std::vector<Seeded> generators_;
+  std::set<std::string> built_nonfinite_;  // on purpose, as a mask may be
   std::set<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>>
       weights_;               // of the last state
   std::int64_t index_ = 0;    // of the next step
