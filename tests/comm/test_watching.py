@@ -148,34 +148,50 @@ def test_calls_in_another_order_are_no_deadlock_if_one_can_go_on(
     monkeypatch.setenv("COSTEP_SLOW_WAIT", "1")
 
     def work(rank):
-        first, second, x = dist.new_group(), dist.new_group(), torch.ones(1)
-        dist.barrier(first)
+        group = dist.new_group()
+        model = costep.DistributedDataParallel(nn.Linear(1, 1))
+
+        def train(delay=0):
+            time.sleep(delay)
+            model(torch.tensor([2.0 * rank])).sum().backward()
+
+        dist.barrier(group)
         if way_out == "thread" and rank == 0:
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(dist.barrier, second).result()
-                pool.submit(
-                    lambda: time.sleep(1) or dist.all_reduce(x, group=second)
-                )
-                dist.barrier(first)
-            return x.item()
-        dist.barrier(second)
+                pool.submit(train).result()
+                pool.submit(train, 1)
+                dist.barrier(group)
+            return model.module.weight.grad.item()
+        train()
         if rank == 1:
             if way_out == "message":
-                late = threading.Timer(1, dist.send, (torch.ones(1), 0, first))
+                late = threading.Timer(1, dist.send, (torch.ones(1), 0, group))
                 late.start()
-            dist.all_reduce(x, group=second)
-            dist.barrier(first)
-            return x.item()
-        started = dist.barrier(first, async_op=True)
+            train()
+            dist.barrier(group)
+            return model.module.weight.grad.item()
+        started = dist.barrier(group, async_op=True)
         if way_out == "timeout":
             with pytest.raises(costep.CommError, match="still running"):
                 started.wait(timedelta(seconds=1))
         elif way_out == "message":
-            dist.recv(torch.ones(1), 1, first)
-        else:
-            time.sleep(1)
-        dist.all_reduce(x, group=second)
+            dist.recv(torch.ones(1), 1, group)
+        train(1 if way_out == "async" else 0)
         started.wait()
-        return x.item()
+        return model.module.weight.grad.item()
 
     assert costep.spawn(work, 2, threads=True) == [2, 2]
+
+
+def test_a_new_thread_may_take_over_one_of_the_users_groups(monkeypatch):
+    monkeypatch.setenv("COSTEP_SLOW_WAIT", "1")
+
+    def work(rank):
+        data, x = dist.new_group(), torch.tensor([7.0 + rank])
+        dist.barrier(data)
+        loader = threading.Timer(1, dist.broadcast, (x, 0, data))
+        loader.start() if rank == 0 else dist.broadcast(x, 0, data)
+        dist.barrier()
+        return x.item()
+
+    assert costep.spawn(work, 2, threads=True) == [7, 7]

@@ -3,7 +3,7 @@
 //
 // A rank's failure, or a signal to the launcher, *ends* the job: that fixes the
 // exit status and signals the ranks. Those that still run after a time of grace
-// are killed, and so are all at a further signal. With --respawn a failure ends
+// are killed, and so are all at a second Ctrl-C. With --respawn a failure ends
 // nothing until the ranks of the elastic job have given their Verdict.
 
 #include "job.h"

@@ -28,7 +28,7 @@ class HookSchedule {
 
  protected:
   /// Moves the subgroup's calls to a channel of their own.
-  void duplicate_subgroup() { subgroup_ = subgroup_.duplicate(); }
+  void duplicate_subgroup();
 
  private:
   int size_;

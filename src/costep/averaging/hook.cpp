@@ -1,5 +1,6 @@
 #include "costep/averaging/hook.h"
 
+#include "costep/comm/group_state.h"
 #include "costep/parallel/agreement.h"
 
 namespace costep {
@@ -21,6 +22,11 @@ detail::HookSchedule::HookSchedule(const Group& group, Group subgroup,
     subgroup_ =
         subgroup.is_member() ? std::move(subgroup) : group.split_by_host();
   }
+}
+
+void detail::HookSchedule::duplicate_subgroup() {
+  subgroup_ = subgroup_.duplicate();
+  state_of(subgroup_).carries_gradients = true;
 }
 
 void detail::HookSchedule::follow(

@@ -111,6 +111,7 @@ class GroupState {
   const std::shared_ptr<Meter> meter;
   const std::chrono::seconds slow_wait = slow_wait_limit();
   std::atomic<std::int64_t> collectives = 0;  ///< that have begun
+  std::atomic<bool> carries_gradients = false;  ///< and no call of the user's
 
  private:
   std::atomic<std::int64_t> finished_ = 0;

@@ -9,12 +9,15 @@ namespace costep::detail {
 namespace {
 
 /// The calls that have begun in each idle group that `driver` drives, by id.
+/// That thread stands still in `busy`.
 std::map<std::uint64_t, std::int64_t> groups_driven_by(std::thread::id driver,
-                                                       Family& family) {
+                                                       const GroupState& busy) {
+  Family& family = *busy.lineage.family;
   std::map<std::uint64_t, std::int64_t> calls;
   const std::scoped_lock lock(family.mutex);
   for (const GroupState* each : family.groups) {
-    if (each->sequencer->waits_for(driver)) {
+    if ((busy.carries_gradients || each->carries_gradients) &&
+        each->sequencer->waits_for(driver)) {
       calls[each->lineage.id] = each->collectives;
     }
   }
@@ -34,7 +37,7 @@ std::optional<std::string> DeadlockSearch::look(const GroupState& group,
   const std::uint64_t own = group.lineage.id;
   const std::string waits =
       c10::str("rank ", group.lineage.ranks[group.rank], " waits in ", doing);
-  const auto driven = groups_driven_by(driver, *group.lineage.family);
+  const auto driven = groups_driven_by(driver, group);
   for (const auto& [id, calls] : driven) {
     if (noted_.insert(id).second) {
       store.set(

@@ -10,6 +10,9 @@
 // each of them: "Y stays at call k until call n of X ends". A rank that stands
 // still in a later call of Y reads the note. If it has not begun call n of X,
 // and drives X with the very thread that stands still, neither can ever go on.
+//
+// One of the two groups must carry a wrapper's gradients. A user may hand any
+// two of their own groups to two threads at any time.
 
 #include <mutex>
 #include <optional>

@@ -55,7 +55,7 @@ void SlowWait::tick() {
     stage_ = Stage::kReported;
     report();
   }
-  if (stage_ != Stage::kQuiet && call_ != 0 &&
+  if (stage_ != Stage::kQuiet && call_ != 0 && store_answers_ &&
       30 * (Clock::now() - searched_) >= group_.slow_wait) {
     refuse_deadlock();
     searched_ = Clock::now();
@@ -64,7 +64,7 @@ void SlowWait::tick() {
 
 void SlowWait::refuse_deadlock() {
   std::optional<std::string> cause;
-  with_store(group_, [&](const Store& store, Deadline& deadline) {
+  store_answers_ = with_store(group_, [&](const Store& store, Deadline& deadline) {
     cause = search_.look(group_, describe_(), store, deadline);
   });
   if (cause) {

@@ -62,6 +62,7 @@ class SlowWait {
   Stage stage_ = Stage::kQuiet;
   DeadlockSearch search_;
   Clock::time_point searched_;
+  bool store_answers_ = true;  // c10d logs a trace for each call that fails
 };
 
 }  // namespace costep::detail

@@ -166,6 +166,7 @@ Replica::Replica(const Model& model, const Group& group,
   }
 
   const Group channel = group.duplicate();
+  state_of(channel).carries_gradients = true;
   if (state_of(channel).direct() != nullptr && !options.static_graph) {
     sorted.other_launches = [own = state_of(channel).meter,
                              others = model.other_launches] {
