@@ -86,6 +86,15 @@ class Run:
         return self.net.state_dict(), self.optimizer.state_dict()["state"]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The bits of oneDNN's convolution depend on a rank's share of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def on_ranks(size, work):
     return costep.spawn(lambda _: work(), size, threads=True)
 
