@@ -110,7 +110,7 @@ class GroupState {
   const Lineage lineage;
   const std::shared_ptr<Meter> meter;
   const std::chrono::seconds slow_wait = slow_wait_limit();
-  std::atomic<std::int64_t> collectives = 0;  ///< that have begun
+  std::atomic<std::int64_t> collectives = 0;    ///< that have begun
   std::atomic<bool> carries_gradients = false;  ///< and no call of the user's
 
  private:

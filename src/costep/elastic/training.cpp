@@ -193,7 +193,8 @@ bool Training::save(const Group& group) {
   const bool saves = options_.directory && !has_diverged(Communicator(group));
   if (options_.directory && !saves && group.rank() == 0) {
     costep::detail::log_line(
-        c10::str("step ", index_, " is not saved, since weights have become "
+        c10::str("step ", index_,
+                 " is not saved, since weights have become "
                  "infinite or NaN; the last checkpoint stays"));
   }
   if (saves) {

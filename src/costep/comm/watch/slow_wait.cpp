@@ -64,9 +64,10 @@ void SlowWait::tick() {
 
 void SlowWait::refuse_deadlock() {
   std::optional<std::string> cause;
-  store_answers_ = with_store(group_, [&](const Store& store, Deadline& deadline) {
-    cause = search_.look(group_, describe_(), store, deadline);
-  });
+  store_answers_ =
+      with_store(group_, [&](const Store& store, Deadline& deadline) {
+        cause = search_.look(group_, describe_(), store, deadline);
+      });
   if (cause) {
     throw CommError(*cause);
   }
