@@ -1,6 +1,7 @@
 #include "costep/optim/whole/newton_schulz.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 
 #include <cmath>
@@ -8,29 +9,43 @@
 namespace costep::detail {
 namespace {
 
+/// Fewer rows than this multiply slowly.
+constexpr std::int64_t kBand = 128;
+
+/// Multiplies bands of rows from the diagonal on, and mirrors them.
+void multiply_in_bands(const at::Tensor& result, const at::Tensor& a,
+                       const at::Tensor& b, const at::Tensor& base, double keep,
+                       double gain) {
+  const std::int64_t side = a.size(0);
+  const std::int64_t bands = side / kBand;
+  const std::int64_t height = (side + 16 * bands - 1) / (16 * bands) * 16;
+  for (std::int64_t top = 0; top < side; top += height) {
+    const std::int64_t bottom = std::min(top + height, side);
+    const auto band_of = [&](const at::Tensor& whole) {
+      return whole.slice(0, top, bottom).slice(1, top);
+    };
+    at::Tensor band = band_of(result);
+    at::addmm_out(band, band_of(base), a.slice(0, top, bottom), b.slice(1, top),
+                  keep, gain);
+    band_of(result.t())
+        .slice(1, bottom - top)
+        .copy_(band.slice(1, bottom - top));
+  }
+}
+
 /// keep * base + gain * a b, for stacks whose result is symmetric. Without a
 /// `base` it is gain * a b.
 at::Tensor symmetric_product(const at::Tensor& a, const at::Tensor& b,
                              const at::Tensor& base = {}, double keep = 0,
                              double gain = 1) {
-  // Fewer rows than this multiply slowly, and a GPU wants all of them at once.
-  constexpr std::int64_t kBand = 128;
-  const std::int64_t side = a.size(1);
-  const std::int64_t bands =
-      a.is_cpu() ? std::max<std::int64_t>(side / kBand, 1) : 1;
-  const std::int64_t height = (side + 16 * bands - 1) / (16 * bands) * 16;
-  const at::Tensor result = a.new_empty({a.size(0), side, side});
-  for (std::int64_t top = 0; top < side; top += height) {
-    const std::int64_t bottom = std::min(top + height, side);
-    const auto band_of = [&](const at::Tensor& whole) {
-      return whole.slice(1, top, bottom).slice(2, top);
-    };
-    at::Tensor band = band_of(result);
-    at::baddbmm_out(band, base.defined() ? band_of(base) : band,
-                    a.slice(1, top, bottom), b.slice(2, top), keep, gain);
-    band_of(result.mT())
-        .slice(2, bottom - top)
-        .copy_(band.slice(2, bottom - top));
+  at::Tensor result = a.new_empty({a.size(0), a.size(1), a.size(1)});
+  const at::Tensor& kept = base.defined() ? base : result;
+  if (!a.is_cpu() || a.size(1) < 2 * kBand) {  // a GPU wants all rows at once
+    return at::baddbmm_out(result, kept, a, b, keep, gain);
+  }
+  // One matrix at a time: in bfloat16, ATen would copy the bands of a stack.
+  for (std::int64_t i = 0; i < a.size(0); ++i) {
+    multiply_in_bands(result[i], a[i], b[i], kept[i], keep, gain);
   }
   return result;
 }
