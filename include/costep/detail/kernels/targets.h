@@ -36,7 +36,7 @@
 
 namespace costep::kernels {
 
-/// How far ahead of its loads the update asks for memory.
+/// How far ahead of its loads a loop asks for memory, at least.
 inline constexpr std::ptrdiff_t kPrefetchBytes = 512;
 
 namespace portable {

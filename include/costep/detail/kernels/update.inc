@@ -1,6 +1,10 @@
 // The loop that applies a rule. targets.h includes this once per instruction
 // set. P is the type of parameters and gradients, S that of the state.
 
+/// A processor with AVX-512 keeps more loads in flight, and gains by it.
+inline constexpr std::ptrdiff_t kAheadBytes =
+    (kBytes < 64 ? 1 : 4) * kPrefetchBytes;
+
 /// Reads like load(), and asks for the memory `ahead` bytes further on.
 template <Lanes kOrder, class T>
 COSTEP_TARGET VecFor<T> load_ahead(const T* from, std::int64_t count,
@@ -24,7 +28,7 @@ template <class P, class S, std::size_t kSlots, class Update>
 COSTEP_TARGET void update_vector(const Update& update, const Span& span,
                                  Compute<P> scale, std::int64_t at,
                                  std::int64_t count,
-                                 std::ptrdiff_t ahead = kPrefetchBytes) {
+                                 std::ptrdiff_t ahead = kAheadBytes) {
   using V = VecFor<P>;
   constexpr bool kMaster = !std::is_same_v<P, S>;
   constexpr Lanes kOrder =
@@ -76,8 +80,9 @@ COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
 
   // Without state there are two streams of memory, too few to fill its queues,
   // so the span's parts advance together. Their length is an odd number of
-  // vectors, which keeps them in different sets of the cache.
-  if constexpr (kSlots <= 1) {
+  // vectors, which keeps them in different sets of the cache. With AVX-512 that
+  // halves the speed.
+  if constexpr (kSlots <= 1 && kBytes < 64) {
     constexpr std::int64_t kParts = 4;
     constexpr std::int64_t kLong = 16384;
     if (span.slots[0] == nullptr && span.size >= kLong) {
@@ -94,12 +99,12 @@ COSTEP_TARGET COSTEP_UNCONTRACTED __attribute__((flatten)) void update_span(
   }
 
   // From `turn` on, what lies ahead is the next span.
-  constexpr std::int64_t kAhead = kPrefetchBytes / sizeof(P);
+  constexpr std::int64_t kAhead = kAheadBytes / sizeof(P);
   const std::int64_t turn = next != nullptr
                                 ? std::max<std::int64_t>(span.size - kAhead, 0)
                                 : span.size;
   for (; at + kLanes <= span.size; at += kLanes) {
-    std::ptrdiff_t ahead = kPrefetchBytes;
+    std::ptrdiff_t ahead = kAheadBytes;
     if (at >= turn) [[unlikely]] {
       ahead = 0;
       prefetch_vector<P>(next->grad, at - turn);
