@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,8 +39,13 @@ def steps_in(folder: str) -> list[Step]:
     )
 
 
-def run(mode: str, seconds: float, kills: int = 0) -> tuple[float, list[float]]:
-    """New steps a second, and how long after each kill training went on."""
+class Outcome(NamedTuple):
+    speed: float  # new steps a second
+    usual_step: float  # in this very run, since a machine's speed wanders
+    waits: list[float]  # how long after each kill training went on
+
+
+def run(mode: str, seconds: float, kills: int = 0) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         launcher = THEIRS if mode == "torchrun" else OURS
         job = subprocess.Popen(
@@ -64,7 +70,10 @@ def run(mode: str, seconds: float, kills: int = 0) -> tuple[float, list[float]]:
             job.wait()
     last = max(steps, key=lambda step: step.number)
     waits = [min(s.start - t for s in steps if s.start > t) for t in moments]
-    return (last.number - first.number) / (last.end - first.end), waits
+    speed = (last.number - first.number) / (last.end - first.end)
+    ends = sorted({step.number: step.end for step in steps}.values())
+    usual_step = statistics.median(b - a for a, b in pairwise(ends))
+    return Outcome(speed, usual_step, waits)
 
 
 def main() -> None:
@@ -77,7 +86,7 @@ def main() -> None:
     }
     modes = list(names)[:3]
     rounds = [
-        [run(mode, CALM_SECONDS)[0] for mode in modes]
+        [run(mode, CALM_SECONDS).speed for mode in modes]
         for _ in range(CALM_ROUNDS)
     ]
     medians = map(statistics.median, zip(*rounds, strict=True))
@@ -87,8 +96,8 @@ def main() -> None:
         undisturbed = calm.get(mode, calm["elastic"])
         cells = [""] * 3
         if mode != "plain":
-            speed, waits = run(mode, PERIOD * KILLS, KILLS)
-            share = f"{speed / undisturbed:.0%}"
+            speed, usual_step, waits = run(mode, PERIOD * KILLS, KILLS)
+            share = f"{speed * usual_step:.0%}"
             cells = [f"{speed:.2f}", share, duration(statistics.median(waits))]
         rows.append([name, f"{undisturbed:.2f}", *cells])
     header = ["Job", "Steps a second", "With kills", "Share", "Goes on after"]
