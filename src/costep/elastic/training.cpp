@@ -40,6 +40,17 @@ bool is_finite(const at::Tensor& weight) {
          own.isfinite().all().is_nonzero();
 }
 
+/// The paths of the trainable weights that hold an infinity or a NaN.
+std::set<std::string> nonfinite_weights(const parts::Survey& survey) {
+  std::set<std::string> paths;
+  for (const auto& [path, weight] : survey.weights) {
+    if (weight.requires_grad() && !is_finite(weight)) {
+      paths.insert(path);
+    }
+  }
+  return paths;
+}
+
 }  // namespace
 
 checkpoint::State Training::entries() {
@@ -64,24 +75,15 @@ bool Training::adopt_weights() {
       is_reused = true;
     }
   }
+  if (options_.directory && !is_reused) {
+    built_nonfinite_ = nonfinite_weights(survey);
+  }
   generators_ = {{default_generator(), default_generator().current_seed()}};
   for (const c10::Device gpu : gpus) {
     const at::Generator& generator = at::globalContext().defaultGenerator(gpu);
     generators_.push_back({generator, generator.current_seed()});
   }
   return is_reused;
-}
-
-/// The paths of this rank's trainable weights that hold an infinity or a NaN.
-std::set<std::string> Training::nonfinite_weights() {
-  std::set<std::string> paths;
-  const parts::Survey survey = parts::survey_of(*parts::dict_part(entries()));
-  for (const auto& [path, weight] : survey.weights) {
-    if (weight.requires_grad() && !is_finite(weight)) {
-      paths.insert(path);
-    }
-  }
-  return paths;
 }
 
 /// A step that is repeated must draw the same numbers, and a recovery must not
@@ -117,12 +119,7 @@ void Training::resume(const Epoch& epoch, const Group& group, bool only_saves) {
   const Communicator comm = without_turns(Communicator(group));
   const auto make_state = [this] { return entries(); };
   bool is_reused = false;
-  comm.together([&] {
-    is_reused = adopt_weights();
-    if (options_.directory && !is_reused) {
-      built_nonfinite_ = nonfinite_weights();
-    }
-  });
+  comm.together([&] { is_reused = adopt_weights(); });
   group.all_reduce(at::from_blob(&reached_, {1}, at::kLong), ReduceOp::kMax);
   const std::int64_t saved = saved_index(comm);
   const char* source = "";
@@ -185,28 +182,33 @@ Training::Orders Training::take_snapshot(
 
 bool Training::has_diverged(const Communicator& comm) {
   std::set<std::string> paths;
-  comm.together([&] { paths = nonfinite_weights(); });
+  comm.together([&] {
+    paths = nonfinite_weights(parts::survey_of(*parts::dict_part(entries())));
+  });
   return comm.any(!std::ranges::includes(built_nonfinite_, paths));
 }
 
 bool Training::save(const Group& group) {
-  const bool saves = options_.directory && !has_diverged(Communicator(group));
-  if (options_.directory && !saves && group.rank() == 0) {
-    costep::detail::log_line(
-        c10::str("step ", index_,
-                 " is not saved, since weights have become "
-                 "infinite or NaN; the last checkpoint stays"));
+  if (!options_.directory) {
+    return false;
   }
+  const Communicator comm = without_turns(Communicator(group));
+  const bool saves = !has_diverged(comm);
   if (saves) {
     const auto attempt = [&] {
-      parts::save([this] { return entries(); }, *options_.directory,
-                  without_turns(Communicator(group)));
+      parts::save([this] { return entries(); }, options_.directory.value(),
+                  comm);
     };
     try {
       attempt();
     } catch (const checkpoint::CheckpointError&) {
       attempt();  // a rank that has just woken may have removed the draft
     }
+  } else if (comm.leads()) {
+    costep::detail::log_line(
+        c10::str("step ", index_,
+                 " is not saved, since weights have become "
+                 "infinite or NaN; the last checkpoint stays"));
   }
   saved_at_ = Clock::now();
   return saves;

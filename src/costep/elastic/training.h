@@ -49,7 +49,6 @@ class Training {
 
   checkpoint::State entries();
   bool adopt_weights();
-  std::set<std::string> nonfinite_weights();
   bool has_diverged(const Communicator& comm);
   void seed_generators(std::optional<std::int64_t> step);
   std::int64_t saved_index(const Communicator& comm) const;
